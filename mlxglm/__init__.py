@@ -1,0 +1,20 @@
+"""Run GLM-5.2 on a Mac far smaller than the model.
+
+The public interface is `load`, the exceptions in `mlxglm.errors`, and the names that `mlxglm.chat` exports.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlxglm.loading.mlx_lm_adapter import load
+
+__all__ = ["load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that importing `mlxglm.chat` does not import MLX.
+    if name == "load":
+        from mlxglm.loading.mlx_lm_adapter import load
+
+        return load
+    raise AttributeError(f"module 'mlxglm' has no attribute {name!r}")

@@ -1,0 +1,7 @@
+from pathlib import Path
+
+from mlxglm.checkpoint.locate import DEMO_FOLDER
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+CHECKPOINTS = {"mini-g64": DEMO_FOLDER, "mini-row": FIXTURES / "mini-row"}
