@@ -1,0 +1,1 @@
+"""GLM-5.2's forward pass."""

@@ -1,0 +1,1 @@
+"""The few hot operations, behind one protocol with three back ends."""

@@ -1,0 +1,1 @@
+"""What fits in memory and how fast it will run, worked out before anything is loaded."""
