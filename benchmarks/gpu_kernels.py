@@ -1,0 +1,122 @@
+"""Times the Metal kernels' sources on an NVIDIA GPU, against a device copy and against PyTorch.
+
+    python -m scripts.gpu.capture build/launches.json     # wherever MLX runs
+    python -m benchmarks.gpu_kernels build/launches.json  # with CuPy and PyTorch
+
+Every contender is replayed from a CUDA graph, in turn with the others, over enough inputs to overflow the L2 cache.
+"""
+
+import json
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts.gpu import cases
+from scripts.gpu.check import random_inputs
+from scripts.gpu.cuda import Program
+
+ROUNDS = 31
+ROTATED_BYTES = 2**29
+Call = Callable[[], object]
+
+
+def race(contenders: dict[str, Sequence[Call]]) -> dict[str, float]:
+    """Each contender's median seconds for one of its calls."""
+    graphs = {}
+    for name, calls in contenders.items():
+        calls[0]()  # compiles, and lets libraries set themselves up
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            for call in calls:
+                call()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, graph in graphs.items():
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            graph.replay()  # keeps the GPU busy while the timed replay is submitted
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) / 1e3 / len(contenders[name]))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def input_sets(case: cases.Case) -> list[list[torch.Tensor]]:
+    first = random_inputs(case)
+    return [first, *(random_inputs(case) for _ in range(ROTATED_BYTES // sum(values.nbytes for values in first)))]
+
+
+def _int4_matrix(rows: int, cols: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """In PyTorch's own layout, where a bfloat16 scale and zero take the 4 bytes of our scale."""
+    codes = torch.randint(256, (rows, cols // 2), dtype=torch.uint8, device="cuda")
+    packed = torch._convert_weight_to_int4pack(codes, 8)
+    scales = (torch.rand(cols // 64, rows, 2, device="cuda") / 256).bfloat16()
+    return lambda x: torch._weight_int4pack_mm(x, packed, 64, scales)
+
+
+def _torch_experts(case: cases.Mlps) -> Call:
+    """PyTorch's best case: every gate and up stacked in one product, every down in another, and no SwiGLU."""
+    gate_up = _int4_matrix(case.tasks * 2 * case.width, cases.HIDDEN)
+    down = _int4_matrix(case.tasks * cases.HIDDEN, case.width)
+    x, hidden = (torch.randn(case.tokens, cols, device="cuda").bfloat16() for cols in (cases.HIDDEN, case.width))
+    return lambda: (gate_up(x), down(hidden))
+
+
+def _torch_select(q: torch.Tensor, weights: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """Leaves the positions unsorted, and ties unspecified."""
+    scores = weights @ (q[0] @ keys.to(q.dtype).T).relu_()
+    return scores.topk(cases.INDEX_COUNT, sorted=False).indices
+
+
+def time_experts(graphs: dict[str, Any]) -> None:
+    one_row = cases.Mlps(8, 1, "int4-g64")
+    sets = input_sets(one_row)
+    nbytes = sum(words.nbytes for words in sets[0][1:])
+    source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+    contenders: dict[str, Sequence[Call]] = {
+        "copy": [partial(torch.empty_like(source).copy_, source)],
+        "PyTorch": [_torch_experts(one_row) for _ in sets],
+    }
+    for tokens in (1, 2, 4, 8):
+        case = one_row._replace(tokens=tokens)
+        contenders[f"{tokens} rows"] = [Program(graphs[str(case)], inputs) for inputs in input_sets(case)]
+    seconds = race(contenders)
+    copy_rate = 2 * source.nbytes / seconds.pop("copy")
+    print(f"Device copy, bytes read plus written: {copy_rate / 1e9:,.0f} GB/s")
+    for name, taken in seconds.items():
+        print(
+            f"8 experts, {name:8}{taken * 1e6:7.1f} us  {nbytes / taken / 1e9:5,.0f} GB/s  "
+            f"{nbytes / taken / copy_rate:4.0%} of the copy  {taken / seconds['1 rows']:.2f} times our one-row time"
+        )
+
+
+def time_select(graphs: dict[str, Any], positions: int) -> None:
+    case = cases.Select(1, positions)
+    sets = input_sets(case)
+    seconds = race(
+        {
+            "ours": [Program(graphs[str(case)], inputs) for inputs in sets],
+            "PyTorch float32": [partial(_torch_select, *inputs) for inputs in sets],
+            "PyTorch float16": [partial(_torch_select, *(values.half() for values in inputs)) for inputs in sets],
+        }
+    )
+    for name, taken in seconds.items():
+        print(f"{positions:7,} keys, {name:16}{taken * 1e6:7.1f} us  {taken / seconds['ours']:.2f} times ours")
+
+
+def main() -> None:
+    graphs = json.loads(Path(sys.argv[1]).read_text())
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    time_experts(graphs)
+    for positions in (32768, 131072):
+        time_select(graphs, positions)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+// The start of every kernel's source. MLX puts its own headers before it, and writes each kernel's signature.
+
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// Packed vectors need only their elements' alignment, so the array may be a view that starts anywhere.
+METAL_FUNC float4 load_four(const device float* values) {
+  return float4(*(const device packed_float4*)values);
+}
+
+METAL_FUNC float4 load_four(const device half* values) {
+  return float4(half4(*(const device packed_half4*)values));
+}
+
+// Explicit fused steps leave the compiler no choice of order, so every variant of a kernel rounds alike.
+METAL_FUNC float add_products(float4 a, float4 b, float sum) {
+  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+// The sum over each run of LANES neighbouring lanes, given to all of them. The whole SIMD group must call this.
+template <int LANES>
+METAL_FUNC float sum_over_lanes(float value) {
+  UNROLL
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    value += simd_shuffle_xor(value, ushort(distance));
+  }
+  return value;
+}

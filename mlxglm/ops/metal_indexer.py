@@ -1,0 +1,76 @@
+"""Launches of the indexer's kernels. Lengths are never template arguments, or Metal would compile at every token."""
+
+from math import gcd
+
+import mlx.core as mx
+
+from mlxglm.ops.metal_sources import load_kernel
+
+MAX_QUERIES = 8  # more are a matrix product, which MLX does better
+MAX_QUERY_VALUES = 8192  # float32 in 32 KB of threadgroup memory
+SCORE_THREADS = 128
+SCORE_LANES = 4
+SCORE_TILE = 4
+SCORE_DEPTH = 2
+
+DIGITS = 256  # also the threads of a threadgroup; this and RECORD are as in radix.h
+RECORD = DIGITS + 3
+MAX_CHUNKS = 32
+RADIX_TILE = 4
+ENOUGH_THREADGROUPS = 256
+
+
+def fits(tokens: int, heads: int, dim: int) -> bool:
+    return tokens <= MAX_QUERIES and heads % SCORE_LANES == 0 and dim % 4 == 0 and heads * dim <= MAX_QUERY_VALUES
+
+
+class Indexer:
+    def __init__(self) -> None:
+        self._scores = load_kernel("index_scores", ["q", "weights", "keys"], "scores")
+        self._count = load_kernel("count_digits", ["scores", "previous"], "records", "radix.h")
+        self._emit = load_kernel("emit_positions", ["scores", "previous"], "chosen", "radix.h")
+        self._no_records = mx.array([0] * RECORD, mx.uint32)
+
+    def scores(self, q: mx.array, weights: mx.array, keys: mx.array) -> mx.array:
+        """[tokens, positions], with -inf at the positions that a query cannot see."""
+        tokens, heads, dim = q.shape
+        positions = keys.shape[0]
+        keys_per_group = SCORE_THREADS // SCORE_LANES * SCORE_TILE
+        return self._scores(
+            inputs=[q, weights, keys],
+            template=[
+                ("HEADS", heads),
+                ("DIM", dim),
+                ("TILE", SCORE_TILE),
+                ("LANES", SCORE_LANES),
+                ("THREADS", SCORE_THREADS),
+                ("DEPTH", gcd(dim // 4, SCORE_DEPTH)),
+            ],
+            grid=(-(-positions // keys_per_group) * SCORE_THREADS, tokens, 1),
+            threadgroup=(SCORE_THREADS, 1, 1),
+            output_shapes=[(tokens, positions)],
+            output_dtypes=[mx.float32],
+        )[0]
+
+    def top_positions(self, scores: mx.array, count: int) -> mx.array:
+        """The queries are the last positions, and the scores after a query's own are not read."""
+        tokens, positions = scores.shape
+        chunks = min(MAX_CHUNKS, -(-positions // (DIGITS * RADIX_TILE)), -(-ENOUGH_THREADGROUPS // tokens))
+        template = [("COUNT", count), ("TILE", RADIX_TILE), ("MAX_CHUNKS", MAX_CHUNKS)]
+        geometry = {"grid": (chunks * DIGITS, tokens, 1), "threadgroup": (DIGITS, 1, 1)}
+        records = self._no_records
+        for byte in range(4):
+            (records,) = self._count(
+                inputs=[scores, records],
+                template=[*template, ("BYTE", byte)],
+                output_shapes=[(tokens, chunks, RECORD)],
+                output_dtypes=[mx.uint32],
+                **geometry,
+            )
+        return self._emit(
+            inputs=[scores, records],
+            template=template,
+            output_shapes=[(tokens, count)],
+            output_dtypes=[mx.int32],
+            **geometry,
+        )[0]

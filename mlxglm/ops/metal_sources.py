@@ -1,0 +1,28 @@
+"""Finds the Metal sources and hands them to MLX, which compiles each variant when it is first evaluated."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+import mlx.core as mx
+
+Kernel = Callable[..., list[mx.array]]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_INSTALLED = _PACKAGE / "kernels" / "metal"
+FOLDER = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "kernels" / "metal"
+
+
+def load_kernel(name: str, inputs: list[str], output: str, *headers: str) -> Kernel:
+    header = "".join(map(_read, ("common.h", *headers)))
+    return cast(Kernel, mx.fast.metal_kernel(name, inputs, [output], _read(f"{name}.metal"), header))
+
+
+def fingerprint() -> str:
+    names = sorted(path.name for path in FOLDER.iterdir() if path.suffix in (".h", ".metal"))
+    return hashlib.sha256("".join(map(_read, names)).encode()).hexdigest()
+
+
+def _read(name: str) -> str:
+    return (FOLDER / name).read_text(encoding="ascii")  # MLX passes the text to Metal as ASCII

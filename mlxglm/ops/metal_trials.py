@@ -1,0 +1,92 @@
+"""Random work for an operation: small and awkward to check it, or at GLM-5.2's shapes to time it."""
+
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from mlxglm.checkpoint.encodings import Encoding
+from mlxglm.checkpoint.layout import ALIGNMENT, Placement
+from mlxglm.ops.protocol import Mlp, Ops, Packed, Task
+
+Trial = Callable[[Ops], mx.array]
+
+# A group of 0 stands for the row's width.
+INT4_G64 = Encoding("symmetric", 4, 64)
+INT4_ROW = Encoding("symmetric", 4, 0)
+INT8_SIGNED = Encoding("symmetric", 8, 0, signed=True)
+INT8_FLIPPED = Encoding("symmetric", 8, 0)
+
+
+def checks(operation: str) -> list[Trial]:
+    """Every encoding, the fewest and most rows, short last groups, and sizes that fill no tile."""
+    if operation == "linear":
+        cases = (1, INT4_G64), (8, INT4_G64), (2, INT4_ROW), (1, INT8_FLIPPED), (3, INT8_SIGNED)
+        return [linear_trial(tokens, 44, 2064, encoding) for tokens, encoding in cases]
+    if operation == "mlps":
+        return [
+            mlps_trial([1] * 8 + [8], 272, 80, [INT4_G64] * 3),
+            mlps_trial([2, 2], 272, 80, [INT4_ROW, INT8_SIGNED, INT4_ROW]),
+            mlps_trial([1], 272, 80, [INT8_SIGNED, INT8_FLIPPED, INT8_SIGNED]),
+        ]
+    return [select_trial(2, 2600, dtype) for dtype in (mx.float16, mx.float32)]
+
+
+def workload(operation: str) -> Trial:
+    """What one layer asks for one token."""
+    if operation == "linear":
+        return linear_trial(1, 6144, 16384, INT4_G64)
+    if operation == "mlps":
+        return mlps_trial([1] * 8, 6144, 2048, [INT4_G64] * 3)
+    return select_trial(1, 32768, mx.float16)
+
+
+def linear_trial(tokens: int, rows: int, cols: int, encoding: Encoding) -> Trial:
+    rng = np.random.default_rng(0)
+    x = mx.array(rng.standard_normal((tokens, cols), np.float32))
+    words, (placement,) = random_matrices(rng, [(rows, cols)], [encoding])
+    return lambda ops: ops.linear(x, Packed(words, placement))
+
+
+def mlps_trial(row_counts: Sequence[int], hidden: int, width: int, encodings: Sequence[Encoding]) -> Trial:
+    rng = np.random.default_rng(0)
+    x = mx.array(rng.standard_normal((max(row_counts) + 3, hidden), np.float32))
+    tasks = [random_task(rng, count, x, width, encodings) for count in row_counts]
+    return lambda ops: ops.mlps(x, tasks)
+
+
+def select_trial(
+    tokens: int, positions: int, dtype: mx.Dtype, *, heads: int = 32, dim: int = 128, count: int = 2048
+) -> Trial:
+    """Small integers, so that the scores are exact in any order of addition. Repeated keys make ties."""
+    rng = np.random.default_rng(0)
+    q = mx.array(rng.integers(-3, 4, (tokens, heads, dim)).astype(np.float32))
+    weights = mx.array(rng.integers(-400, 401, (tokens, heads)).astype(np.float32))
+    distinct = rng.integers(-3, 4, (positions // 8 + 1, dim)).astype(np.float32)
+    keys = mx.array(distinct[rng.integers(len(distinct), size=positions)], dtype)
+    return lambda ops: ops.select(q, weights, keys, count)
+
+
+def random_task(rng: np.random.Generator, count: int, x: mx.array, width: int, encodings: Sequence[Encoding]) -> Task:
+    tokens, hidden = x.shape
+    words, placements = random_matrices(rng, [(width, hidden), (width, hidden), (hidden, width)], encodings)
+    return Task(Mlp(words, *placements), rng.permutation(tokens)[:count].tolist())
+
+
+def random_matrices(
+    rng: np.random.Generator, shapes: Sequence[tuple[int, int]], encodings: Sequence[Encoding]
+) -> tuple[mx.array, list[Placement]]:
+    """Symmetric matrices in one buffer, at offsets that differ from buffer to buffer. Their products are near 1."""
+    parts, placements, end = [], [], 0
+    for (rows, cols), encoding in zip(shapes, encodings, strict=True):
+        group, typical = encoding.group or cols, 2.0 ** (1 - encoding.bits) / cols**0.5
+        codes = rng.integers(2**32, size=rows * cols * encoding.bits // 32, dtype=np.uint32)
+        scales = (1 + rng.random(rows * -(-cols // group), np.float32)) * typical
+        offsets = []
+        for part in (codes, scales.view(np.uint32)):
+            gap = -end % ALIGNMENT + ALIGNMENT * int(rng.integers(4))
+            parts += [np.full(gap // 4, 0xFFFFFFFF, np.uint32), part]  # NaN to whatever reads a gap as a scale
+            offsets.append(end + gap)
+            end += gap + part.nbytes
+        placements.append(Placement(rows, cols, encoding._replace(group=group), tuple(offsets)))
+    return mx.array(np.concatenate(parts)), placements

@@ -1,0 +1,135 @@
+"""Checks and times kernels on the machine at hand, since its compiler and GPU may be ones they have never met."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+import platformdirs
+
+from mlxglm.ops import metal_sources, metal_trials
+from mlxglm.ops.metal import KERNELS, MetalOps
+from mlxglm.ops.protocol import Ops
+from mlxglm.ops.reference import ReferenceOps
+
+logger = logging.getLogger(__name__)
+
+OPERATIONS = {"linear": "linear", "mlps": "mlps", "index_scores": "select", "top_k": "select"}  # of each kernel
+TOLERANCE = 1e-4  # of the largest value
+TIMING_SECONDS = 0.3
+TIMINGS_VERSION = 1
+
+# MLX raises RuntimeError for a source that does not compile and ValueError for a threadgroup that is too large. Both
+# come from the evaluation, which first finishes the work it has begun; later evaluations are unaffected.
+FAILURES = (RuntimeError, ValueError)
+
+
+class KernelReport(NamedTuple):
+    name: str
+    error: str | None
+    seconds: float | None  # for one layer's work on one token; None after an error
+    stock_seconds: float | None
+
+
+def checked_metal_ops() -> MetalOps:
+    """The Metal back end, with only those kernels that are right here, and no slower than stock MLX."""
+    path = _timings_path()
+    remembered = _read_timings(path)
+    timings, kernels = dict(remembered), []
+    for name in KERNELS:
+        report = _report(name, MetalOps([name]), OPERATIONS[name], remembered.get(name))
+        if report.seconds is None or report.stock_seconds is None:
+            logger.warning(
+                "The Metal kernel %s failed its self-check, so stock MLX does its work: %s. "
+                "Please report this, with the output of `mlxglm doctor`.",
+                name,
+                report.error,
+            )
+            continue
+        timings[name] = report.seconds, report.stock_seconds
+        if report.seconds <= report.stock_seconds:
+            kernels.append(name)
+    if timings != remembered:
+        _write_timings(path, timings)
+    return MetalOps(kernels)
+
+
+def examine(ops: Ops) -> list[KernelReport]:
+    """Checks and times a back end afresh. For Metal that is each kernel by itself, also those that are not in use."""
+    if isinstance(ops, MetalOps):
+        return [_report(name, MetalOps([name]), OPERATIONS[name]) for name in KERNELS]
+    return [_report(operation, ops, operation) for operation in dict.fromkeys(OPERATIONS.values())]
+
+
+def _report(name: str, ops: Ops, operation: str, timing: tuple[float, float] | None = None) -> KernelReport:
+    try:
+        error = next(_disagreements(ops, operation), None)
+        if error is None:
+            return KernelReport(name, None, *(timing or _time(ops, operation)))
+    except FAILURES as failure:
+        error = str(failure).strip()
+    finally:
+        mx.clear_cache()  # The trials' buffers are not in the memory plan.
+    return KernelReport(name, error, None, None)
+
+
+def _disagreements(ops: Ops, operation: str) -> Iterator[str]:
+    for trial in metal_trials.checks(operation):
+        with mx.stream(mx.cpu):  # Some GPUs round float32 products to TF32.
+            expected = _evaluated(trial(ReferenceOps()))
+        actual = _evaluated(trial(ops))
+        allowed = 0 if operation == "select" else TOLERANCE * np.abs(expected).max()
+        if wrong := np.count_nonzero(~(np.abs(actual - expected) <= allowed)):  # NaN is wrong too
+            yield f"{wrong:,} of {expected.size:,} values differ from the reference"
+
+
+def _evaluated(array: mx.array) -> np.ndarray:
+    mx.eval(array)  # An error in the evaluation that NumPy's conversion starts could not reach Python.
+    return np.array(array)
+
+
+def _time(ops: Ops, operation: str) -> tuple[float, float]:
+    """Median seconds for `ops` and for stock MLX, taking turns."""
+    trial = metal_trials.workload(operation)
+
+    def seconds(contender: Ops) -> float:
+        start = time.perf_counter()
+        mx.eval(trial(contender))
+        return time.perf_counter() - start
+
+    stock = ReferenceOps()
+    seconds(ops), seconds(stock)  # The first runs compile.
+    ours, theirs = [seconds(ops)], [seconds(stock)]
+    while sum(ours) + sum(theirs) < TIMING_SECONDS:
+        ours.append(seconds(ops))
+        theirs.append(seconds(stock))
+    return statistics.median(ours), statistics.median(theirs)
+
+
+def _timings_path() -> Path:
+    key = f"{mx.device_info()['device_name']} {mx.__version__} {metal_sources.fingerprint()}"
+    return platformdirs.user_cache_path("mlxglm") / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _read_timings(path: Path) -> dict[str, tuple[float, float]]:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+        saved = json.loads(path.read_text())
+        if saved["version"] == TIMINGS_VERSION:
+            return {name: (float(ours), float(stock)) for name, (ours, stock) in saved["seconds"].items()}
+    return {}
+
+
+def _write_timings(path: Path, timings: dict[str, tuple[float, float]]) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    with contextlib.suppress(OSError):  # The next load will time them again.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(json.dumps({"version": TIMINGS_VERSION, "seconds": timings}))
+        partial.replace(path)

@@ -1,0 +1,81 @@
+"""Records the launches that the Metal back end makes for each case. Needs MLX, but no GPU.
+
+python -m scripts.gpu.capture build/launches.json
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxglm.ops.metal import MetalOps
+from mlxglm.ops.metal_indexer import Indexer
+from mlxglm.ops.protocol import Mlp, Packed, Task
+from scripts.gpu import cases
+from scripts.gpu.launch import Launch, Value
+
+
+def trace(function: Callable[..., Any], *inputs: mx.array) -> dict[str, Any]:
+    """The names of the inputs, the constant tables and the launches of a function that only launches kernels."""
+    graph: dict[str, Any] = {"launches": []}
+
+    def record(event: dict[str, Any]) -> None:
+        if event["type"] == "inputs":
+            graph["inputs"] = [name for name, _, _ in event["inputs"]]
+        elif event["type"] == "constants":
+            graph["tables"] = {name: table.tolist() for name, table in event["constants"]}
+        elif event["type"] == "primitive":
+            graph["launches"].append(_launch(event))
+
+    mx.export_function(record, function, *inputs)
+    return graph
+
+
+def _launch(event: dict[str, Any]) -> Launch:
+    if event["name"] != "CustomKernel":
+        raise ValueError(f"{event['name']} is one of MLX's own operations, which cannot be captured.")
+    _, source, *rest = event["arguments"]
+    end = next(i for i, argument in enumerate(rest) if isinstance(argument, list))  # MLX versions differ before it
+    *inputs, output = (
+        Value(name, shape, str(dtype).removeprefix("mlx.core."))
+        for name, shape, dtype in event["inputs"] + event["outputs"]
+    )
+    return Launch(source, tuple(rest[end - 6 : end - 3]), tuple(rest[end - 3 : end]), inputs, output)
+
+
+def capture(case: cases.Case) -> dict[str, Any]:
+    """The inputs are never evaluated, so they take no memory."""
+    ops = MetalOps()
+    match case:
+        case cases.Mlps(tasks, tokens):
+            placements = case.placements()
+            return trace(
+                lambda x, *slots: ops.mlps(x, [Task(Mlp(words, *placements), range(tokens)) for words in slots]),
+                mx.zeros((tokens, cases.HIDDEN)),
+                *(mx.zeros(cases.word_count(placements), mx.uint32) for _ in range(tasks)),
+            )
+        case cases.Linear(tokens, _, _, cols):
+            return trace(
+                lambda x, words: ops.linear(x, Packed(words, *case.placements())),
+                mx.zeros((tokens, cols)),
+                mx.zeros(cases.word_count(case.placements()), mx.uint32),
+            )
+        case cases.Select(tokens, positions, dtype):
+            return trace(
+                lambda *inputs: ops.select(*inputs, cases.INDEX_COUNT),
+                mx.zeros((tokens, cases.INDEX_HEADS, cases.INDEX_DIM)),
+                mx.zeros((tokens, cases.INDEX_HEADS)),
+                mx.zeros((positions, cases.INDEX_DIM), getattr(mx, dtype)),
+            )
+        case cases.TopK(tokens, positions):
+            indexer = Indexer()
+            return trace(lambda scores: indexer.top_positions(scores, cases.INDEX_COUNT), mx.zeros((tokens, positions)))
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(json.dumps({str(case): capture(case) for case in cases.CASES}))

@@ -1,0 +1,55 @@
+import os
+import shutil
+from collections import Counter
+from functools import partial
+
+import mlx.core as mx
+import pytest
+
+from tests.metal.emulator import Emulator
+
+
+@pytest.fixture(scope="session")
+def launch(tmp_path_factory):
+    """Runs a kernel: on Metal where there is Metal, and in the emulator elsewhere."""
+    if mx.metal.is_available():
+        yield lambda kernel, **arguments: kernel(**arguments)
+        return
+    if not shutil.which("clang++"):
+        refuse = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        refuse("Without Metal, these tests need clang++ and its sanitizer libraries.")
+    emulator = Emulator(tmp_path_factory.mktemp("emulator"))
+    yield emulator.launch
+    emulator.close()
+
+
+class Metal:
+    """Replaces `mx.fast.metal_kernel`, to count the launches of each kernel and to plant faults."""
+
+    def __init__(self, launch):
+        self.launches = Counter()
+        self._launch = launch
+        self._make_kernel = mx.fast.metal_kernel
+        self._faults = {}
+
+    def plant(self, name, old, new):
+        """Changes a kernel's source for the back ends that are made from now on."""
+        self._faults[name] = old, new
+
+    def __call__(self, name, inputs, outputs, source, header):
+        if name in self._faults:
+            old, new = self._faults[name]
+            assert old in source + header, f"{name} no longer contains {old!r}"
+            source, header = source.replace(old, new), header.replace(old, new)
+        return partial(self._run, name, self._make_kernel(name, inputs, outputs, source, header))
+
+    def _run(self, name, kernel, **arguments):
+        self.launches[name] += 1
+        return self._launch(kernel, **arguments)
+
+
+@pytest.fixture
+def metal(launch, monkeypatch):
+    metal = Metal(launch)
+    monkeypatch.setattr(mx.fast, "metal_kernel", metal)
+    return metal

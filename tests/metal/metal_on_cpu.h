@@ -1,0 +1,88 @@
+// The part of Metal that the kernels use, for clang. As in Metal, there are no overloads for mixed types and no double.
+// It includes nothing, so that each variant compiles in a tenth of a second.
+
+#ifdef ADDRESS_SPACES  // for type checks only: AddressSanitizer ignores memory in other address spaces
+#define device __attribute__((address_space(1)))
+#define constant __attribute__((address_space(2)))
+#define threadgroup __attribute__((address_space(3)))
+#else
+#define device
+#define constant
+#define threadgroup
+#endif
+#define thread
+#define METAL_FUNC static inline
+#define INFINITY __builtin_inff()
+
+typedef unsigned int uint, uint32_t;
+typedef unsigned short ushort;
+typedef int int32_t;
+typedef decltype(sizeof(0)) size_t;
+enum class half : ushort {};
+typedef half float16_t;
+
+typedef uint uint2 __attribute__((ext_vector_type(2)));
+typedef uint uint3 __attribute__((ext_vector_type(3)));
+typedef uint uint4 __attribute__((ext_vector_type(4)));
+typedef float float4 __attribute__((ext_vector_type(4)));
+typedef float packed_float4 __attribute__((ext_vector_type(4), aligned(4)));
+typedef ushort half4 __attribute__((ext_vector_type(4)));
+typedef ushort packed_half4 __attribute__((ext_vector_type(4), aligned(2)));
+
+// The runner provides these. `exchange` waits for the whole SIMD group, and returns the value of each of its lanes.
+extern "C" const uint* exchange(uint value, int line);
+extern "C" void wait_for_threadgroup(int line);
+extern "C" void* threadgroup_memory(size_t bytes, int line);
+extern "C" uint lane_in_simdgroup();
+extern "C" float widen(ushort bits);
+
+struct Attributes {
+  uint3 thread_position_in_grid, threadgroup_position_in_grid, threadgroups_per_grid;
+  uint thread_index_in_threadgroup;
+};
+
+#ifndef RUNNER
+METAL_FUNC float4 make_float4(float x, float y, float z, float w) { return float4{x, y, z, w}; }
+METAL_FUNC float4 make_float4(float4 values) { return values; }
+METAL_FUNC float4 make_float4(half4 bits) { return float4{widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)}; }
+#define float4(...) make_float4(__VA_ARGS__)
+#define uint2(x, y) (uint2{x, y})
+#define uint4(x, y, z, w) (uint4{x, y, z, w})
+
+template <typename To, typename From>
+METAL_FUNC To as_type(From value) { return __builtin_bit_cast(To, value); }
+
+METAL_FUNC int min(int a, int b) { return a < b ? a : b; }
+METAL_FUNC uint min(uint a, uint b) { return a < b ? a : b; }
+METAL_FUNC float max(float a, float b) { return __builtin_fmaxf(a, b); }
+METAL_FUNC float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+METAL_FUNC float fabs(float x) { return __builtin_fabsf(x); }
+METAL_FUNC float exp(float x) { return __builtin_expf(x); }
+METAL_FUNC uint popcount(uint bits) { return uint(__builtin_popcount(bits)); }
+METAL_FUNC uint ctz(uint bits) { return uint(__builtin_ctz(bits)); }
+
+METAL_FUNC float simd_shuffle_xor(float value, ushort mask, int line = __builtin_LINE()) {
+  return as_type<float>(exchange(as_type<uint>(value), line)[lane_in_simdgroup() ^ mask]);
+}
+
+METAL_FUNC uint simd_prefix_exclusive_sum(uint value, int line = __builtin_LINE()) {
+  const uint* values = exchange(value, line);
+  uint sum = 0;
+  for (uint lane = lane_in_simdgroup(); lane > 0; lane--) {
+    sum += values[lane - 1];
+  }
+  return sum;
+}
+
+enum class mem_flags { mem_threadgroup };
+METAL_FUNC void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) { wait_for_threadgroup(line); }
+
+struct atomic_uint { uint hidden; };
+enum memory_order { memory_order_relaxed };
+METAL_FUNC void atomic_store_explicit(threadgroup atomic_uint* at, uint value, memory_order) { at->hidden = value; }
+METAL_FUNC uint atomic_load_explicit(threadgroup atomic_uint* at, memory_order) { return at->hidden; }
+METAL_FUNC void atomic_fetch_add_explicit(threadgroup atomic_uint* at, uint value, memory_order) { at->hidden += value; }
+
+// Words that Metal keeps for itself, which C++ would take as names.
+#pragma GCC poison kernel vertex fragment ray_data object_data threadgroup_imageblock double
+#endif
