@@ -1,0 +1,80 @@
+/* The thread pool, and the check of the processor. This file is built for the baseline instruction set. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "kernels.h"
+
+enum { MAX_THREADS = 32, WORTH_WAKING = 1 << 20 };
+
+int mlxglm_supported(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#elif defined(__aarch64__)
+    return 1; /* NEON is part of the architecture. */
+#else
+    return 0;
+#endif
+}
+
+/* Lives on the caller's stack, so the caller may return only when `helpers` is zero and `current` is cleared. */
+typedef struct {
+    void (*work)(void *, int);
+    void *context;
+    int count, helpers;
+    atomic_int next;
+} Loop;
+
+static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER, lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t posted = PTHREAD_COND_INITIALIZER, drained = PTHREAD_COND_INITIALIZER;
+static pthread_once_t started = PTHREAD_ONCE_INIT;
+static Loop *current;
+
+static void take_turns(Loop *loop) {
+    for (int i; (i = atomic_fetch_add(&loop->next, 1)) < loop->count;) loop->work(loop->context, i);
+}
+
+/* Helpers sleep between loops: spinning would take cores from the threads that read experts. */
+static void *help(void *unused) {
+    pthread_mutex_lock(&lock);
+    for (;;) {
+        while (!current || atomic_load(&current->next) >= current->count) pthread_cond_wait(&posted, &lock);
+        Loop *loop = current;
+        loop->helpers++;
+        pthread_mutex_unlock(&lock);
+        take_turns(loop);
+        pthread_mutex_lock(&lock);
+        if (--loop->helpers == 0) pthread_cond_signal(&drained);
+    }
+    return unused;
+}
+
+static void start_helpers(void) {
+    cpu_set_t allowed;
+    int cores = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
+    for (int i = 1; i < cores && i < MAX_THREADS; i++) {
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, help, NULL) == 0) pthread_detach(thread);
+    }
+}
+
+void parallel_for(int count, size_t operations, void (*work)(void *, int), void *context) {
+    Loop loop = {work, context, count, 0, 0};
+    if (operations < WORTH_WAKING) {
+        take_turns(&loop);
+        return;
+    }
+    pthread_once(&started, start_helpers);
+    pthread_mutex_lock(&one_caller);
+    pthread_mutex_lock(&lock);
+    current = &loop;
+    pthread_mutex_unlock(&lock);
+    pthread_cond_broadcast(&posted);
+    take_turns(&loop);
+    pthread_mutex_lock(&lock);
+    while (loop.helpers) pthread_cond_wait(&drained, &lock);
+    current = NULL;
+    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&one_caller);
+}

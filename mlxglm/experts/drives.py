@@ -1,0 +1,73 @@
+"""The drives that hold a checkpoint: the primary, and mirrors with some or all of its shards."""
+
+import errno
+import os
+import resource
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from mlxglm.checkpoint.index import Checkpoint, shard_fingerprint
+from mlxglm.checkpoint.shards import read_shard
+from mlxglm.checkpoint.uncached import open_uncached
+from mlxglm.errors import CheckpointError
+
+WANTED_OPEN_FILES = 10240  # the most that macOS grants; its default of 256 is too few for the shards and the sockets
+
+
+class Drive:
+    """Opened for reading only. Any thread may read."""
+
+    def __init__(self, folder: Path, paths: dict[str, str]) -> None:
+        self.folder = folder
+        self.paths = paths  # a shard's path in the checkpoint -> its path here
+        self.mode = "unopened"
+        self._descriptors: dict[str, int] = {}
+        self._opening = threading.Lock()
+
+    def read(self, path: str, offset: int, into: memoryview, needed: int) -> None:
+        """Fill `into`, of which only the first `needed` bytes must exist in the file."""
+        descriptor = self._descriptors.get(path) or self._open(path)
+        done = 0
+        while done < needed:
+            count = os.preadv(descriptor, [into[done:]], offset + done)
+            if count == 0:
+                raise OSError(errno.EIO, "the file is shorter than when it was opened")
+            done += count
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def _open(self, path: str) -> int:
+        with self._opening:
+            if path not in self._descriptors:
+                self._descriptors[path], self.mode = open_uncached(self.paths[path])
+            return self._descriptors[path]
+
+
+def open_drives(checkpoint: Checkpoint, mirrors: Sequence[Path]) -> list[Drive]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < WANTED_OPEN_FILES:
+        with suppress(ValueError, OSError):
+            wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(WANTED_OPEN_FILES, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    primary = Drive(checkpoint.folder, {str(shard.path): str(shard.path) for shard in checkpoint.shards})
+    return [primary, *(_open_mirror(checkpoint, folder) for folder in mirrors)]
+
+
+def _open_mirror(checkpoint: Checkpoint, folder: Path) -> Drive:
+    paths = {}
+    for shard in checkpoint.shards:
+        copy = folder / shard.path.name
+        if not copy.exists():
+            continue
+        if shard_fingerprint(read_shard(copy)) != shard_fingerprint(shard):
+            raise CheckpointError(f"{copy} differs from {shard.path}. Copy it again, or take it out of the mirror.")
+        paths[str(shard.path)] = str(copy)
+    if not paths:
+        raise CheckpointError(
+            f"The mirror {folder} holds none of the checkpoint's shards. Copy some there, or drop --mirror."
+        )
+    return Drive(folder, paths)

@@ -1,0 +1,160 @@
+"""Parallel reads into slots, shared between drives by their live speed."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from mlxglm.checkpoint.layout import PAGE, Layout
+from mlxglm.errors import ReadError
+from mlxglm.experts.drives import Drive
+
+log = logging.getLogger(__name__)
+
+THREADS_A_DRIVE = 8
+PIECE_BYTES = 4 << 20  # so that a single miss still keeps a drive's queue full, and can span drives
+SPEED_MEMORY = 0.98  # of a drive's measured speed, kept after each piece
+
+
+@dataclass(eq=False)
+class Load:
+    """One layout on its way into a buffer. The buffer is the readers' until the load arrives on `done`."""
+
+    layout: Layout
+    memory: memoryview
+    done: "SimpleQueue[Load]"
+    pieces_left: int = 0
+    cancelled: bool = False  # set by the owner; pieces not yet started are then skipped
+    error: ReadError | None = None
+
+
+class _Piece(NamedTuple):
+    load: Load
+    path: str
+    offset: int
+    into: memoryview
+    needed: int
+
+
+@dataclass(eq=False)
+class _Lane:
+    """A drive with its queue. The reader's lock guards the numbers."""
+
+    drive: Drive
+    queue: "SimpleQueue[_Piece | None]" = field(default_factory=SimpleQueue)
+    dropped: bool = False
+    backlog_bytes: int = 0
+    busy_since: float = 0.0
+    recent_bytes: float = 1e3
+    recent_seconds: float = 1e-6
+
+    def seconds_for(self, nbytes: int) -> float:
+        return (self.backlog_bytes + nbytes) * self.recent_seconds / self.recent_bytes
+
+
+class Reader:
+    """Each drive serves pieces in the order asked, so the first expert arrives early and compute can start."""
+
+    def __init__(self, drives: Sequence[Drive]) -> None:
+        self.drives = drives
+        self._lanes = [_Lane(drive) for drive in drives]
+        self._lock = threading.Lock()
+        self._threads = [
+            threading.Thread(target=self._serve, args=(lane,), name="mlxglm-reader", daemon=True)
+            for lane in self._lanes
+            for _ in range(THREADS_A_DRIVE)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, layout: Layout, memory: memoryview, done: "SimpleQueue[Load]") -> Load:
+        load, pieces = Load(layout, memory, done), []
+        for path, offset, nbytes, at, lead, used in layout.reads:
+            step = -(-nbytes // PAGE // -(-nbytes // PIECE_BYTES)) * PAGE
+            for first in range(0, nbytes, step):
+                last = min(first + step, nbytes)
+                into = memory[at + first : at + last]
+                pieces.append(_Piece(load, path, offset + first, into, min(last, lead + used) - first))
+        load.pieces_left = len(pieces)
+        with self._lock:
+            for piece in pieces:
+                self._enqueue(piece)
+        return load
+
+    def read(self, layout: Layout, memory: memoryview) -> None:
+        if error := self.start(layout, memory, SimpleQueue()).done.get().error:
+            raise error
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            for _ in range(THREADS_A_DRIVE):
+                lane.queue.put(None)
+        for thread in self._threads:
+            thread.join()
+        for drive in self.drives:
+            drive.close()
+
+    def _holders(self, path: str) -> list[_Lane]:
+        return [lane for lane in self._lanes if not lane.dropped and path in lane.drive.paths]
+
+    def _enqueue(self, piece: _Piece) -> None:
+        """On the drive that would finish it first. The primary remains the last resort for shards only it has."""
+        lane = self._lanes[0]
+        if len(self._lanes) > 1 and (holders := self._holders(piece.path)):
+            lane = min(holders, key=lambda holder: holder.seconds_for(piece.needed))
+            for idle in holders:
+                if not idle.backlog_bytes and idle is not lane:
+                    idle.recent_seconds *= 0.999  # so that a drive that was slow once is tried again
+        if not lane.backlog_bytes:
+            lane.busy_since = time.perf_counter()
+        lane.backlog_bytes += piece.needed
+        lane.queue.put(piece)
+
+    def _serve(self, lane: _Lane) -> None:
+        while piece := lane.queue.get():
+            self._serve_piece(lane, piece)
+            del piece  # An idle thread must not keep a slab alive.
+
+    def _serve_piece(self, lane: _Lane, piece: _Piece) -> None:
+        load, failure = piece.load, None
+        wanted = not (load.cancelled or load.error)
+        if wanted:
+            try:
+                lane.drive.read(piece.path, piece.offset, piece.into, piece.needed)
+            except OSError as error:
+                failure = error
+        with self._lock:
+            now = time.perf_counter()
+            if wanted:
+                lane.recent_bytes = lane.recent_bytes * SPEED_MEMORY + piece.needed
+                lane.recent_seconds = lane.recent_seconds * SPEED_MEMORY + now - lane.busy_since
+            lane.busy_since = now
+            lane.backlog_bytes -= piece.needed
+            if failure:
+                if self._fail_over(lane, piece, failure):
+                    return
+                load.error = ReadError(
+                    f"Could not read {lane.drive.paths[piece.path]}: {failure.strerror or failure}. "
+                    "Check the drive, then run `mlxglm verify`."
+                )
+            load.pieces_left -= 1
+            if load.pieces_left:
+                return
+        for read in load.layout.reads:
+            if read.shift:
+                start = read.at + read.lead
+                load.memory[start - read.shift : start - read.shift + read.used] = load.memory[start : start + read.used]
+        load.done.put(load)
+
+    def _fail_over(self, lane: _Lane, piece: _Piece, failure: OSError) -> bool:
+        """Hand the piece to another drive, if there is one to try."""
+        if lane is self._lanes[0] and all(holder is lane for holder in self._holders(piece.path)):
+            return False
+        if not lane.dropped:
+            lane.dropped = True
+            log.warning("Dropping %s, whose read failed (%s). The other drives take over.", lane.drive.folder, failure)
+        self._enqueue(piece)
+        return True

@@ -1,0 +1,33 @@
+"""Memory that the disk writes and the kernels read, with no copy between."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxglm.checkpoint.layout import PAGE
+
+BLOCK_BYTES = 1 << 30  # one array must stay under Metal's largest buffer, and an int32's worth of elements
+
+
+class Slot(NamedTuple):
+    """Two views of the same page-aligned bytes. Assigning to `words` would move it to a new buffer: never do."""
+
+    words: mx.array
+    memory: memoryview
+
+
+def allocate_slots(count: int, slot_bytes: int) -> list[Slot]:
+    """`slot_bytes` is a whole number of pages."""
+    slots: list[Slot] = []
+    while len(slots) < count:
+        in_block = min(count - len(slots), max(1, BLOCK_BYTES // slot_bytes))
+        block = mx.zeros((in_block * slot_bytes + PAGE) // 4, mx.uint32)
+        mx.eval(block)
+        memory = memoryview(block).cast("B")  # type: ignore[arg-type]
+        lead = -np.frombuffer(memory, np.uint8).ctypes.data % PAGE  # MLX aligns to pages only on a Mac
+        starts = range(lead, lead + in_block * slot_bytes, slot_bytes)
+        views = [block[start // 4 : (start + slot_bytes) // 4] for start in starts]
+        mx.eval(views)
+        slots += [Slot(view, memory[start : start + slot_bytes]) for view, start in zip(views, starts, strict=True)]
+    return slots

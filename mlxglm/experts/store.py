@@ -1,0 +1,176 @@
+"""Joins slab, reader and policy: computes the experts that are cached while the others load."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+import mlx.core as mx
+
+from mlxglm.checkpoint.config import Config
+from mlxglm.checkpoint.layout import Layout
+from mlxglm.experts.policy import DecayedCounts, Policy
+from mlxglm.experts.reader import Load, Reader
+from mlxglm.experts.slab import Slot, allocate_slots
+from mlxglm.experts.work import Counters, Outputs, Round
+from mlxglm.ops.protocol import Mlp, Ops, Task
+
+# With this many choices for each expert of a layer, nearly all are needed, so reading can start before the router.
+READ_AHEAD_CHOICES = 32
+
+
+class ExpertStore:
+    """Between visits each slot is either free or ready. Only the thread that made the store may use it."""
+
+    def __init__(
+        self,
+        config: Config,
+        layouts: Mapping[int, Sequence[Layout]],
+        reader: Reader,
+        ops: Ops,
+        cache_slots: int,
+        working_slots: int,
+        owns: Callable[[int, int], bool] = lambda layer, expert: True,
+    ) -> None:
+        self.config, self.layouts, self.reader, self.ops, self.owns = config, layouts, reader, ops, owns
+        self.policy: Policy = DecayedCounts(max(layouts) + 1, config.experts, cache_slots)
+        slot_bytes = max(layout.nbytes for layer in layouts.values() for layout in layer)
+        self.free = allocate_slots(cache_slots + working_slots, slot_bytes)
+        self.ready: dict[int, Slot] = {}  # by the policy's key
+        self.counters = Counters()
+
+    @contextmanager
+    def visit(self, layer: int, tokens: int) -> Iterator["LayerVisit"]:
+        visit = LayerVisit(self, layer)
+        try:
+            if tokens * self.config.experts_per_token >= READ_AHEAD_CHOICES * self.config.experts:
+                visit.read_ahead()
+            yield visit
+        except BaseException:
+            mx.synchronize()  # The GPU may still be reading the slots.
+            raise
+        finally:
+            visit.close()
+
+
+class LayerVisit:
+    """Owns the slots that are loading or in use. An expert moves from waiting to loading to in use, then is released."""
+
+    def __init__(self, store: ExpertStore, layer: int) -> None:
+        self._store, self._layer = store, layer
+        self._first_key = layer * store.config.experts
+        self._layouts = store.layouts[layer]
+        self._rows_left: dict[int, int] = {}  # expert -> its rows not yet computed
+        self._waiting: deque[int] = deque()  # for a free slot; ascending, so the earliest round never starves
+        self._loading: dict[Load, tuple[int, Slot]] = {}
+        self._in_use: dict[int, Slot] = {}
+        self._arrivals: SimpleQueue[Load] = SimpleQueue()
+
+    def read_ahead(self) -> None:
+        store = self._store
+        self._waiting.extend(
+            expert
+            for expert in range(store.config.experts)
+            if self._first_key + expert not in store.ready and store.owns(self._layer, expert)
+        )
+        self._start_reads()
+        self._waiting.clear()
+
+    def compute(self, x: mx.array, rounds: list[Round]) -> Iterator[Outputs]:
+        store, rows_left = self._store, self._rows_left
+        for assignments in rounds:
+            for expert, pairs in assignments:
+                rows_left[expert] = rows_left.get(expert, 0) + len(pairs)
+        started = {expert for expert, _ in self._loading.values()}
+        for load, (expert, _) in self._loading.items():
+            load.cancelled = expert not in rows_left
+        for expert in rows_left:
+            if slot := store.ready.pop(self._first_key + expert, None):
+                self._in_use[expert] = slot
+            elif expert not in started:
+                self._waiting.append(expert)
+        store.counters.hits += len(self._in_use)
+        store.counters.misses += len(rows_left) - len(self._in_use)
+        self._start_reads()  # before the policy, which the disk need not wait for
+
+        for key in store.policy.use(self._layer, {expert: rows / x.shape[0] for expert, rows in rows_left.items()}):
+            if slot := store.ready.pop(key, None):
+                store.free.append(slot)
+        self._start_reads()
+        return (self._compute_round(x, assignments) for assignments in rounds)
+
+    def close(self) -> None:
+        """Give every slot back. One whose read failed or was cancelled becomes free, never ready."""
+        store = self._store
+        for load in self._loading:
+            load.cancelled = True
+        while self._loading:
+            store.free.append(self._loading.pop(self._arrivals.get())[1])
+        for expert in list(self._in_use):
+            self._release(expert)
+        for key in (self._first_key + expert for expert in self._rows_left):
+            if key not in store.ready and key in store.policy:
+                store.policy.forget(key)
+
+    def _compute_round(self, x: mx.array, pending: Round) -> Outputs:
+        per_token = self._store.config.experts_per_token
+        outputs: list[mx.array] = []
+        order: list[int] = []
+        while pending:
+            while not self._arrivals.empty():
+                self._receive(self._arrivals.get())
+            now = sorted((a for a in pending if a.expert in self._in_use), key=lambda a: len(a.pairs))
+            if not now:
+                began = time.perf_counter()
+                load = self._arrivals.get()
+                self._store.counters.wait_seconds += time.perf_counter() - began
+                self._receive(load)
+                continue
+            if self._waiting:
+                now = now[:per_token]  # Free slots a few at a time, or the disk would idle until all are computed.
+            tasks = [
+                Task(Mlp(self._in_use[e].words, *self._layouts[e].placements), [pair // per_token for pair in pairs])
+                for e, pairs in now
+            ]
+            outputs.append(self._store.ops.mlps(x, tasks))
+            for expert, pairs in now:
+                order += pairs
+                self._rows_left[expert] -= len(pairs)
+            computed = {expert for expert, _ in now}
+            pending = [a for a in pending if a.expert not in computed]
+            if self._waiting:
+                mx.eval(outputs[-1])  # A reader may overwrite these slots once they are released.
+                for expert in computed:
+                    if not self._rows_left[expert]:
+                        self._release(expert)
+                self._start_reads()
+            elif pending:
+                mx.async_eval(outputs[-1])
+        if not outputs:
+            return Outputs(x[:0], order)
+        return Outputs(mx.concatenate(outputs) if len(outputs) > 1 else outputs[0], order)
+
+    def _start_reads(self) -> None:
+        store = self._store
+        while self._waiting and store.free:
+            expert, slot = self._waiting.popleft(), store.free.pop()
+            self._loading[store.reader.start(self._layouts[expert], slot.memory, self._arrivals)] = expert, slot
+            store.counters.bytes_read += self._layouts[expert].used
+
+    def _receive(self, load: Load) -> None:
+        expert, slot = self._loading.pop(load)
+        if not (load.cancelled or load.error):
+            self._in_use[expert] = slot
+            return
+        self._store.free.append(slot)
+        if load.error and not load.cancelled:
+            raise load.error
+        self._start_reads()
+
+    def _release(self, expert: int) -> None:
+        key, slot = self._first_key + expert, self._in_use.pop(expert)
+        if key in self._store.policy:
+            self._store.ready[key] = slot
+        else:
+            self._store.free.append(slot)

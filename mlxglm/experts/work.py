@@ -1,0 +1,72 @@
+"""A layer's expert work, cut up the same way whatever is cached and wherever it runs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+from mlxglm.plan.tiles import ROUND_ROWS
+
+
+class Assignment(NamedTuple):
+    expert: int
+    pairs: list[int]  # each is `token * experts_per_token + choice`
+
+
+Round = list[Assignment]  # at most ROUND_ROWS pairs
+
+
+class Outputs(NamedTuple):
+    """One round's results. The pairs of an assignment stay together, but assignments come in any order."""
+
+    rows: mx.array  # [pairs, hidden]
+    pairs: list[int]
+
+
+@dataclass
+class Counters:
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0  # of experts, read-ahead included
+    wait_seconds: float = 0.0  # with nothing to compute until a read ends
+
+    def __add__(self, other: "Counters") -> "Counters":
+        return Counters(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def __sub__(self, other: "Counters") -> "Counters":
+        return Counters(*(a - b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Visit(Protocol):
+    def compute(self, x: mx.array, rounds: list[Round]) -> Iterator[Outputs]:
+        """Start the reads at once, and give each round's outputs when asked. Called once."""
+
+
+class Source(Protocol):
+    """Where experts are computed: this machine's store, or several Macs."""
+
+    @property
+    def counters(self) -> Counters: ...
+
+    def visit(self, layer: int, tokens: int) -> AbstractContextManager[Visit]:
+        """Slots are held only inside this block, and every output must be evaluated before it ends."""
+
+
+def cut_into_rounds(ids: list[list[int]]) -> list[Round]:
+    """In ascending order of expert. `ids` is [tokens, experts_per_token]."""
+    pairs_of: dict[int, list[int]] = {}
+    for pair, expert in enumerate(expert for row in ids for expert in row):
+        pairs_of.setdefault(expert, []).append(pair)
+    rounds: list[Round] = [[]]
+    filled = 0
+    for expert, pairs in sorted(pairs_of.items()):
+        for first in range(0, len(pairs), ROUND_ROWS):
+            part = pairs[first : first + ROUND_ROWS]
+            if filled + len(part) > ROUND_ROWS:
+                rounds.append([])
+                filled = 0
+            rounds[-1].append(Assignment(expert, part))
+            filled += len(part)
+    return rounds

@@ -1,0 +1,73 @@
+"""Checkpoint and settings in, running model out."""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxglm.checkpoint.index import Checkpoint, open_checkpoint
+from mlxglm.experts.drives import open_drives
+from mlxglm.experts.reader import Reader
+from mlxglm.experts.store import ExpertStore
+from mlxglm.loading.process import apply_limits
+from mlxglm.loading.resident import ResidentWeights
+from mlxglm.model.glm import Glm
+from mlxglm.model.mtp import MtpHead
+from mlxglm.ops.backends import choose_ops
+from mlxglm.ops.protocol import Ops
+from mlxglm.plan.footprint import measure_footprint
+from mlxglm.plan.machine import this_machine
+from mlxglm.plan.memory import Plan, plan_memory
+from mlxglm.plan.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Glm
+    plan: Plan
+    checkpoint: Checkpoint
+    reader: Reader
+
+
+def load_model(folder: Path, settings: Settings, ops: Ops | None = None) -> Loaded:
+    """Everything is checked and planned before anything is allocated. Use the model on the thread that loads it."""
+    checkpoint, machine = open_checkpoint(folder), this_machine()
+    c = checkpoint.config
+    plan = plan_memory(measure_footprint(checkpoint), machine, settings).require_fit()
+    if settings.mtp == "auto" and settings.draft_kind == "auto" and settings.num_draft_tokens and not plan.mtp:
+        log.warning("Going without MTP: %s.", _why_no_mtp(checkpoint))
+    drives = open_drives(checkpoint, settings.mirrors)
+    ops = ops or choose_ops(settings.backend)
+    apply_limits(plan, machine)
+
+    reader = Reader(drives)
+    weights = ResidentWeights(checkpoint, reader)
+    weakref.finalize(weights, reader.close).atexit = False
+    layouts = checkpoint.expert_layouts
+    experts = ExpertStore(c, {n: layouts[n] for n in c.sparse_layers}, reader, ops, plan.expert_slots, plan.working_slots)
+    mtp = None
+    if plan.mtp:
+        mtp_experts = ExpertStore(c, {c.layers: layouts[c.layers]}, reader, ops, plan.mtp_slots, c.experts_per_token)
+        mtp = MtpHead(c, ops, weights, mtp_experts)
+    model = Glm(
+        c,
+        ops,
+        weights,
+        experts,
+        mtp,
+        context_length=plan.context_length,
+        kv_dtype=getattr(mx, settings.kv_dtype),
+        sparse_attention=plan.sparse_attention,
+        lacks_indexer=not checkpoint.has_indexer and settings.attention != "dense" and c.index_topk > 0,
+    )
+    return Loaded(model, plan, checkpoint, reader)
+
+
+def _why_no_mtp(checkpoint: Checkpoint) -> str:
+    if not checkpoint.has_mtp:
+        return "this checkpoint has no MTP layer"
+    return "this checkpoint's MTP layer is the broken int4 one" if checkpoint.mtp_is_broken else "it does not fit"

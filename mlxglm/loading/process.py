@@ -1,0 +1,37 @@
+"""Holds the process to its memory plan."""
+
+import logging
+import os
+
+import mlx.core as mx
+
+from mlxglm.plan.machine import Machine
+from mlxglm.plan.memory import Plan
+from mlxglm.plan.settings import MIB, format_size
+
+log = logging.getLogger(__name__)
+
+
+def apply_limits(plan: Plan, machine: Machine) -> None:
+    """Call before allocating: MLX wires a buffer only if it fits under the limit at that moment."""
+    # Newer GPUs would round the factors of large float32 products, the router's too. MLX reads this once.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
+    mx.set_cache_limit(plan.items["allocator_cache"])
+    if machine.free_bytes is not None and plan.planned_bytes > machine.free_bytes:
+        log.warning(
+            "The plan takes %s and only %s is free. Quit other programs or lower --memory-budget, or it may swap.",
+            format_size(plan.planned_bytes),
+            format_size(machine.free_bytes),
+        )
+    if machine.working_set_bytes is None:
+        return
+    if plan.planned_bytes > machine.working_set_bytes:
+        log.warning(
+            "The plan takes %s, but macOS wires at most %s, and may compress the rest. Lower --memory-budget, or run "
+            "`sudo sysctl iogpu.wired_limit_mb=%d` first.",
+            format_size(plan.planned_bytes),
+            format_size(machine.working_set_bytes),
+            plan.limit_bytes // MIB,
+        )
+    # The limit is a ceiling for the whole process, which may hold other models: it reserves nothing.
+    mx.set_wired_limit(machine.working_set_bytes)

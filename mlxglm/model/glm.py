@@ -1,0 +1,88 @@
+"""The whole model."""
+
+import logging
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxglm.checkpoint import names
+from mlxglm.checkpoint.config import Config
+from mlxglm.errors import RequestError
+from mlxglm.experts.work import Counters, Source
+from mlxglm.model.cache import LatentCache, index_key_name, latent_name
+from mlxglm.model.layer import Layer
+from mlxglm.model.mtp import MtpHead
+from mlxglm.model.sweep import Stack, Sweep
+from mlxglm.model.tiling import Segment
+from mlxglm.model.weights import Weights
+from mlxglm.ops.protocol import Ops
+from mlxglm.plan.tiles import SPAN_TOKENS
+
+log = logging.getLogger(__name__)
+
+
+class Glm:
+    def __init__(
+        self,
+        c: Config,
+        ops: Ops,
+        weights: Weights,
+        experts: Source,
+        mtp: MtpHead | None,
+        *,
+        context_length: int,
+        kv_dtype: mx.Dtype,
+        sparse_attention: bool,
+        lacks_indexer: bool,
+    ) -> None:
+        self.config, self.ops, self.mtp = c, ops, mtp
+        self.context_length, self.kv_dtype = context_length, kv_dtype
+        self.embed = weights.embed
+        layers = [Layer(c, ops, weights, number, sparse_attention=sparse_attention) for number in range(c.layers)]
+        self.stack = Stack(c, layers, weights.vector(names.FINAL_NORM), experts, sparse_attention)
+        self.lm_head = weights.matrix(names.HEAD)
+        self._owes_dense_warning = lacks_indexer
+
+    @property
+    def counters(self) -> Counters:
+        """A snapshot, over the main and the MTP experts."""
+        return self.stack.experts.counters + (self.mtp.stack.experts.counters if self.mtp else Counters())
+
+    def make_cache(self) -> LatentCache:
+        return LatentCache(self.kv_dtype, self.context_length)
+
+    def cache_tables(self, layers: int) -> list[str]:
+        """The names of what the first `layers` layers cache. The MTP layer comes after the last main one."""
+        indexed = [layer.number for layer in self.stack.layers[:layers] if layer.self_attn.indexer]
+        return [*map(latent_name, range(layers)), *map(index_key_name, indexed)]
+
+    def begin(self, feeds: Sequence[tuple[LatentCache, Sequence[int]]]) -> Sweep:
+        """A sweep that continues each cache with its tokens."""
+        segments = [Segment(cache, cache.length, len(tokens)) for cache, tokens in feeds]
+        longest = max(segment.start + segment.count for segment in segments)
+        if longest > self.context_length:
+            raise RequestError(f"{longest} tokens pass the context of {self.context_length}. Raise context_length.")
+        if self._owes_dense_warning and longest > self.config.index_topk:
+            self._owes_dense_warning = False
+            log.warning(
+                "This checkpoint has no indexer weights, so attention past %d tokens is dense: slower, and only close "
+                "to the real model's. `mlxglm download --indexer MODEL` adds them (0.2 GB).",
+                self.config.index_topk,
+            )
+        return Sweep(self.stack, segments, self.embed([token for _, tokens in feeds for token in tokens]))
+
+    def head(self, states: mx.array) -> mx.array:
+        return self.ops.linear(states, self.lm_head)
+
+    def states(self, tokens: Sequence[int], cache: LatentCache) -> mx.array:
+        """Append `tokens` to the cache, and return their states after the final norm."""
+        spans = []
+        for first in range(0, len(tokens), SPAN_TOKENS):
+            span = tokens[first : first + SPAN_TOKENS]
+            spans += self.begin([(cache, span)]).finish()
+            cache.length += len(span)
+        return mx.concatenate(spans) if len(spans) > 1 else spans[0]
+
+    def logits(self, tokens: Sequence[int], cache: LatentCache) -> mx.array:
+        """Append `tokens` to the cache, and return [tokens, vocab]."""
+        return self.head(self.states(tokens, cache))

@@ -1,0 +1,59 @@
+"""One decoder layer: attention, then a dense MLP or a mixture of experts."""
+
+import mlx.core as mx
+
+from mlxglm.checkpoint.config import Config
+from mlxglm.checkpoint.names import layer_prefix
+from mlxglm.experts.routed import RoutedSum, Routes
+from mlxglm.model.attention import Attention
+from mlxglm.model.tiling import Tile, by_tiles
+from mlxglm.model.weights import Weights
+from mlxglm.ops.protocol import Ops, Task
+
+
+class Router:
+    def __init__(self, c: Config, ops: Ops, weights: Weights, prefix: str) -> None:
+        self.c, self.ops = c, ops
+        self.weight = weights.matrix(f"{prefix}weight")
+        self.bias = weights.vector(f"{prefix}e_score_correction_bias")
+
+    def __call__(self, v: mx.array) -> Routes:
+        scores = mx.sigmoid(self.ops.linear(v, self.weight))  # [tokens, experts]
+        # The bias picks the experts but never weighs them. The sort is stable, so ties go to the lower id.
+        ids = mx.argsort(-(scores + self.bias), axis=-1)[:, : self.c.experts_per_token]
+        gates = mx.take_along_axis(scores, ids, axis=-1)
+        return Routes(ids, self.c.routed_scale * gates / (gates.sum(axis=-1, keepdims=True) + 1e-20))
+
+
+class Layer:
+    """Its two halves are separate calls, so that a long prompt's caller can let go of the input between them."""
+
+    def __init__(self, c: Config, ops: Ops, weights: Weights, number: int, *, sparse_attention: bool) -> None:
+        prefix = layer_prefix(number)
+        self.number, self.ops, self.eps = number, ops, c.norm_eps
+        self.input_layernorm = weights.vector(f"{prefix}input_layernorm.weight")
+        indexed = sparse_attention and number in c.indexer_layers
+        self.self_attn = Attention(c, ops, weights, f"{prefix}self_attn.", number, indexed=indexed)
+        self.post_attention_layernorm = weights.vector(f"{prefix}post_attention_layernorm.weight")
+        routed = number in c.sparse_layers or number == c.layers
+        self.router = Router(c, ops, weights, f"{prefix}mlp.gate.") if routed else None
+        self.mlp = weights.mlp(f"{prefix}mlp.shared_experts." if routed else f"{prefix}mlp.")
+
+    def attention_input(self, x: mx.array) -> mx.array:
+        return mx.fast.rms_norm(x, self.input_layernorm, self.eps)
+
+    def attend(self, x: mx.array, tiles: list[Tile]) -> mx.array:
+        return by_tiles(lambda tile, x: x + self.self_attn(self.attention_input(x), tiles[tile]), x)
+
+    def feed_forward(self, x: mx.array, routed_sum: RoutedSum | None) -> mx.array:
+        """The result is evaluated."""
+        v = by_tiles(lambda _, x: mx.fast.rms_norm(x, self.post_attention_layernorm, self.eps), x)
+
+        def unrouted() -> mx.array:
+            return by_tiles(lambda _, x, v: x + self.ops.mlps(v, [Task(self.mlp, range(v.shape[0]))]), x, v)
+
+        if self.router and routed_sum:
+            return routed_sum(v, self.router(v), unrouted)
+        x = unrouted()
+        mx.eval(x)
+        return x

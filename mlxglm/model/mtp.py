@@ -1,0 +1,50 @@
+"""The multi-token prediction head: one more decoder layer, which guesses the token after next.
+
+Its row at position `p` joins the main model's normed state at `p` with the token at `p + 1`. It borrows the main
+embedding and output head, attends densely, and keeps its latents in the sequence's own cache.
+"""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxglm.checkpoint.config import Config
+from mlxglm.checkpoint.names import layer_prefix
+from mlxglm.experts.work import Source
+from mlxglm.model.cache import LatentCache
+from mlxglm.model.layer import Layer
+from mlxglm.model.sweep import Stack, Sweep
+from mlxglm.model.tiling import Segment
+from mlxglm.model.weights import Weights
+from mlxglm.ops.protocol import Ops
+from mlxglm.plan.tiles import TILE_TOKENS
+
+
+class MtpHead:
+    def __init__(self, c: Config, ops: Ops, weights: Weights, experts: Source) -> None:
+        prefix = layer_prefix(c.layers)
+        self.ops, self.eps, self.embed = ops, c.norm_eps, weights.embed
+        self.enorm = weights.vector(f"{prefix}enorm.weight")
+        self.hnorm = weights.vector(f"{prefix}hnorm.weight")
+        self.eh_proj = weights.matrix(f"{prefix}eh_proj.weight")
+        self.layer = Layer(c, ops, weights, c.layers, sparse_attention=False)
+        norm = weights.vector(f"{prefix}shared_head.norm.weight")
+        self.stack = Stack(c, [self.layer], norm, experts, sparse_attention=False)
+
+    def remember(self, cache: LatentCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
+        """Fill cache rows from `start` on. That needs neither attention nor experts."""
+        attention = self.layer.self_attn
+        for first in range(0, len(next_tokens), TILE_TOKENS):
+            rows = slice(first, first + TILE_TOKENS)
+            u = self.layer.attention_input(self._join(next_tokens[rows], states[rows]))
+            positions = mx.arange(start + first, start + first + u.shape[0])
+            mx.eval(cache.write(attention.table, start + first, attention.latents(u, positions)))
+
+    def step(self, segments: Sequence[Segment], next_tokens: Sequence[int], states: mx.array) -> mx.array:
+        """The states, after the head's own norm, that give the draft logits and feed the next step."""
+        return mx.concatenate(Sweep(self.stack, segments, self._join(next_tokens, states)).finish())
+
+    def _join(self, tokens: Sequence[int], states: mx.array) -> mx.array:
+        embedded = mx.fast.rms_norm(self.embed(tokens), self.enorm, self.eps)
+        joined = mx.concatenate([embedded, mx.fast.rms_norm(states, self.hnorm, self.eps)], axis=-1)
+        return self.ops.linear(joined, self.eh_proj)

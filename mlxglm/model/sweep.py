@@ -1,0 +1,79 @@
+"""One pass of some sequences' new tokens through a stack of layers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import accumulate
+
+import mlx.core as mx
+
+from mlxglm.checkpoint.config import Config
+from mlxglm.experts.routed import routed_experts
+from mlxglm.experts.work import Source
+from mlxglm.model.layer import Layer
+from mlxglm.model.tiling import Segment, Tile, by_tiles, cut_into_tiles
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The main model's layers, or the MTP layer, with the norm that follows."""
+
+    config: Config
+    layers: list[Layer]
+    norm: mx.array
+    experts: Source
+    sparse_attention: bool
+
+
+class Sweep:
+    """Finishes each layer for all tokens before the next, so a prompt of any size reads an expert at most once.
+
+    Between layers it holds no slot, and `x`, `layers_done` and the segments are its whole state. It never changes
+    a cache's `length`: the caller commits what it keeps.
+    """
+
+    def __init__(self, stack: Stack, segments: Sequence[Segment], x: mx.array, layers_done: int = 0) -> None:
+        self.stack, self.segments, self.x, self.layers_done = stack, list(segments), x, layers_done
+        self.tiles = self._cut()
+
+    def __iter__(self) -> Iterator[int]:
+        """Yields the number of layers done, after each."""
+        for layer in self.stack.layers[self.layers_done :]:
+            experts = routed_experts(self.stack.experts, layer.number, self.x.shape[0])
+            with experts if layer.router else nullcontext() as routed_sum:
+                self.x = layer.attend(self.x, self.tiles)
+                self.x = layer.feed_forward(self.x, routed_sum)
+            self.layers_done += 1
+            yield self.layers_done
+
+    def drop(self, segment: Segment) -> None:
+        """Go on without one of several sequences."""
+        states = self._split(self.x)
+        del states[self.segments.index(segment)]
+        self.segments.remove(segment)
+        self.x, self.tiles = mx.concatenate(states), self._cut()
+        for other in self.segments:
+            if other.selections:
+                self.deal_selections(other, other.joined_selections())
+
+    def deal_selections(self, segment: Segment, rows: mx.array) -> None:
+        """Deal out one row for each of the segment's sparse queries to the groups that attend together."""
+        first, segment.selections = segment.start + segment.count - rows.shape[0], {}
+        for stretch in (s for tile in self.tiles for s in tile.stretches if s.segment is segment):
+            for _, start, end, sparse in stretch.groups:
+                if sparse:
+                    segment.selections[start] = rows[start - first : end - first]
+
+    def finish(self) -> list[mx.array]:
+        """Run what is left, and return each segment's states after the final norm."""
+        for _ in self:
+            pass
+        eps = self.stack.config.norm_eps
+        return self._split(by_tiles(lambda _, x: mx.fast.rms_norm(x, self.stack.norm, eps), self.x))
+
+    def _cut(self) -> list[Tile]:
+        return cut_into_tiles(self.stack.config, self.segments, sparse=self.stack.sparse_attention)
+
+    def _split(self, x: mx.array) -> list[mx.array]:
+        ends = list(accumulate(segment.count for segment in self.segments))
+        return list(mx.split(x, ends[:-1])) if len(ends) > 1 else [x]

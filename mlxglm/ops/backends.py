@@ -1,0 +1,34 @@
+"""Choosing a back end."""
+
+import logging
+
+import mlx.core as mx
+
+from mlxglm.errors import SettingsError
+from mlxglm.ops.cpu import CpuOps, load_library
+from mlxglm.ops.protocol import Ops
+from mlxglm.ops.reference import ReferenceOps
+
+log = logging.getLogger(__name__)
+
+NO_CPU_KERNELS = (
+    "The C kernels are not available: they are compiled at install, on Linux, and need AVX2 or NEON. "
+    "Install a C compiler, then mlxglm again."
+)
+
+
+def choose_ops(backend: str) -> Ops:
+    if backend == "reference":
+        return ReferenceOps()
+    if backend in ("auto", "metal") and mx.metal.is_available():
+        from mlxglm.ops.selfcheck import checked_metal_ops
+
+        return checked_metal_ops()
+    if backend == "metal":
+        raise SettingsError("The metal back end needs a Mac with Apple silicon. Use --backend auto.")
+    if library := load_library():
+        return CpuOps(library)
+    if backend == "cpu":
+        raise SettingsError(f"{NO_CPU_KERNELS} Or use --backend auto.")
+    log.warning("%s Using the much slower reference back end.", NO_CPU_KERNELS)
+    return ReferenceOps()

@@ -1,0 +1,149 @@
+"""The back end for Linux: our C kernels for few tokens, NumPy's BLAS for many. It computes at once, not lazily.
+
+Stock MLX on x86 multiplies 4-bit weights at about 0.4 GB/s, which would hide every effect of streaming.
+"""
+
+import ctypes
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxglm.checkpoint.layout import Placement
+from mlxglm.ops.protocol import Packed, Task
+
+Floats = NDArray[np.float32]
+
+FEW_TOKENS = 48  # beyond this, dequantizing for BLAS is faster than multiplying the packed bytes
+PANEL_FLOATS = 1 << 21  # dequantized at a time
+KINDS = {"symmetric": 0, "affine": 1, "float": 2}
+DTYPES = {"F32": 0, "F16": 1, "BF16": 2}
+
+
+class _Matrix(ctypes.Structure):
+    """`Matrix` in kernels/cpu/kernels.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weights", "scales", "biases")),
+        *((name, ctypes.c_int32) for name in ("rows", "cols", "kind", "bits", "group", "dtype", "is_signed")),
+    )
+
+
+@cache
+def load_library() -> ctypes.CDLL | None:
+    """None if the kernels were not compiled at install, or this processor has neither AVX2 nor NEON."""
+    spec = importlib.util.find_spec("mlxglm.ops._cpu_kernels")
+    if spec is None:
+        return None
+    library = ctypes.CDLL(spec.origin)
+    matrix, address, count = ctypes.POINTER(_Matrix), ctypes.c_void_p, ctypes.c_int
+    library.mlxglm_multiply.argtypes = (matrix, address, address, count, count)
+    library.mlxglm_multiply_transposed.argtypes = library.mlxglm_multiply.argtypes
+    library.mlxglm_dequantize.argtypes = (matrix, count, count, address)
+    return library if library.mlxglm_supported() else None
+
+
+class CpuOps:
+    name = "cpu"
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    def linear(self, x: mx.array, w: Packed) -> mx.array:
+        return mx.array(self._linear(_floats(x), _address(w.words), w.placement))
+
+    def per_head(self, x: mx.array, w: Packed, *, transpose: bool) -> mx.array:
+        v, matrix = _floats(x), _matrix(_address(w.words), w.placement)
+        heads, tokens, _ = v.shape
+        rows = matrix.rows // heads
+        y = np.empty((heads, tokens, rows if transpose else matrix.cols), np.float32)
+        if tokens <= FEW_TOKENS:
+            self._multiply(matrix, v, y, heads, transpose=transpose)
+        else:
+            for head in range(heads):
+                block = self._dequantize(matrix, head * rows, rows)
+                np.matmul(v[head], block.T if transpose else block, out=y[head])
+        return mx.array(y)
+
+    def mlps(self, x: mx.array, tasks: Sequence[Task]) -> mx.array:
+        everyone, outputs = _floats(x), []
+        for (words, gate, up, down), rows in tasks:
+            v, base = everyone.take(rows, axis=0), _address(words)
+            g = self._linear(v, base, gate)
+            silu = g / (1 + np.exp(np.minimum(-g, 80)))  # the cap only keeps exp finite
+            outputs.append(self._linear(silu * self._linear(v, base, up), base, down))
+        return mx.array(np.concatenate(outputs))
+
+    def select(self, q: mx.array, weights: mx.array, keys: mx.array, count: int) -> mx.array:
+        all_keys, chosen = self._widen(np.asarray(keys)), []
+        first = len(all_keys) - q.shape[0]
+        for end, (query, weight) in enumerate(zip(_floats(q), _floats(weights), strict=True), first + 1):
+            dots = all_keys[:end] @ query.T
+            scores = np.maximum(dots, 0, out=dots) @ weight
+            cut = np.partition(scores, -count)[-count]
+            keep = scores > cut
+            keep[np.flatnonzero(scores == cut)[: count - np.count_nonzero(keep)]] = True
+            chosen.append(np.flatnonzero(keep))
+        return mx.array(np.stack(chosen).astype(np.int32))
+
+    def attend(self, q: mx.array, latents: mx.array, selected: mx.array | None, rank: int) -> mx.array:
+        # One query at a time, so that its result is the same in any batch.
+        queries, rows = _floats(q), np.asarray(latents)
+        y = np.empty((*queries.shape[:2], rank), np.float32)
+        picks = None if selected is None else np.asarray(selected)
+        if picks is None or len(rows) <= picks.size:
+            rows = self._widen(rows)
+        for t, query in enumerate(queries):
+            seen = rows[: len(rows) - len(queries) + t + 1] if picks is None else self._widen(rows[picks[t]])
+            scores = query @ seen.T  # [heads, positions]
+            scores -= scores.max(axis=1, keepdims=True)
+            np.exp(np.maximum(scores, -60, out=scores), out=scores)  # smaller terms add nothing, and are slow
+            np.divide(scores @ seen[:, :rank], scores.sum(axis=1, keepdims=True), out=y[t])
+        return mx.array(y)
+
+    def _linear(self, x: Floats, base: int, placement: Placement) -> Floats:
+        matrix = _matrix(base, placement)
+        y = np.empty((len(x), placement.rows), np.float32)
+        if len(x) <= FEW_TOKENS:
+            self._multiply(matrix, x, y, 1, transpose=True)
+            return y
+        step = max(PANEL_FLOATS // placement.cols, 256)
+        for first in range(0, placement.rows, step):
+            panel = self._dequantize(matrix, first, min(step, placement.rows - first))
+            np.matmul(x, panel.T, out=y[:, first : first + step])
+        return y
+
+    def _multiply(self, matrix: _Matrix, x: Floats, y: Floats, heads: int, *, transpose: bool) -> None:
+        multiply = self._library.mlxglm_multiply_transposed if transpose else self._library.mlxglm_multiply
+        if multiply(matrix, x.ctypes.data, y.ctypes.data, heads, x.shape[-2]):
+            raise MemoryError
+
+    def _dequantize(self, matrix: _Matrix, first: int, count: int) -> Floats:
+        out = np.empty((count, matrix.cols), np.float32)
+        self._library.mlxglm_dequantize(matrix, first, count, out.ctypes.data)
+        return out
+
+    def _widen(self, rows: NDArray[np.floating]) -> Floats:
+        """Cache rows as float32. NumPy converts halves one at a time."""
+        if rows.dtype != np.float16:
+            return rows.astype(np.float32, copy=False)
+        rows = np.ascontiguousarray(rows)
+        matrix = _Matrix(rows.ctypes.data, None, None, *rows.shape, KINDS["float"], 16, rows.shape[1], DTYPES["F16"])
+        return self._dequantize(matrix, 0, len(rows))
+
+
+def _floats(x: mx.array) -> Floats:
+    return np.ascontiguousarray(x, np.float32)
+
+
+def _address(words: mx.array) -> int:
+    return np.asarray(words).ctypes.data
+
+
+def _matrix(base: int, placement: Placement) -> _Matrix:
+    rows, cols, (kind, bits, group, dtype, signed), offsets = placement
+    addresses = [base + offset for offset in offsets] + [0] * (3 - len(offsets))
+    return _Matrix(*addresses, rows, cols, KINDS[kind], bits, group, DTYPES[dtype], signed)

@@ -1,0 +1,113 @@
+"""The sizes of a checkpoint that a plan depends on."""
+
+from dataclasses import dataclass
+from math import prod
+
+from mlxglm.checkpoint import names
+from mlxglm.checkpoint.config import Config
+from mlxglm.checkpoint.index import Checkpoint
+from mlxglm.checkpoint.layout import PAGE
+
+GLM_5_2 = Config(
+    vocab=154880,
+    hidden=6144,
+    layers=78,
+    sparse_layers=tuple(range(3, 78)),
+    dense_width=12288,
+    expert_width=2048,
+    shared_width=2048,
+    experts=256,
+    experts_per_token=8,
+    routed_scale=2.5,
+    heads=64,
+    q_rank=2048,
+    kv_rank=512,
+    nope_dim=192,
+    rope_dim=64,
+    value_dim=256,
+    rope_theta=8e6,
+    norm_eps=1e-5,
+    index_heads=32,
+    index_dim=128,
+    index_topk=2048,
+    indexer_layers=(0, 1, *range(2, 78, 4)),
+    max_positions=1048576,
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    """The main layers, or the MTP layer."""
+
+    unrouted_bytes: int
+    expert_bytes: int  # of all routed experts
+    slot_bytes: int  # the largest expert with the pages around it
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: Config
+    main: Family
+    mtp: Family | None
+    mtp_is_broken: bool
+    embedding_bytes: int  # part of the main family's unrouted bytes
+    indexer_bytes: int  # 0 without indexer weights
+
+    @property
+    def routed_experts(self) -> int:
+        return len(self.config.sparse_layers) * self.config.experts
+
+    @property
+    def total_bytes(self) -> int:
+        return self.indexer_bytes + sum(f.unrouted_bytes + f.expert_bytes for f in (self.main, self.mtp) if f)
+
+
+def measure_footprint(checkpoint: Checkpoint) -> Footprint:
+    c = checkpoint.config
+    sizes = {name: matrix.nbytes for name, matrix in checkpoint.matrices.items()}
+    sizes |= {name: vector.extent.nbytes for name, vector in checkpoint.vectors.items()}
+    indexer = sum(sizes.get(name, 0) for name in names.indexer_shapes(c))
+    mtp = sum(nbytes for name, nbytes in sizes.items() if name.startswith(names.layer_prefix(c.layers)))
+
+    def family(unrouted_bytes: int, layers: tuple[int, ...]) -> Family:
+        layouts = [layout for layer in layers for layout in checkpoint.expert_layouts[layer]]
+        return Family(unrouted_bytes, sum(e.used for e in layouts), max(e.nbytes for e in layouts))
+
+    return Footprint(
+        config=c,
+        main=family(sum(sizes.values()) - indexer - mtp, c.sparse_layers),
+        mtp=family(mtp, (c.layers,)) if checkpoint.has_mtp else None,
+        mtp_is_broken=checkpoint.mtp_is_broken,
+        embedding_bytes=sizes[names.EMBEDDING],
+        indexer_bytes=indexer,
+    )
+
+
+def recommended_footprint() -> Footprint:
+    """Of what `mlxglm download` fetches, from its geometry: int4 in groups of 64, with int8 ends, MTP and indexer."""
+    c = GLM_5_2
+
+    def nbytes(shapes: names.Shapes, bits: int) -> int:
+        total = 0
+        for name, shape in shapes.items():
+            if len(shape) == 1 or names.is_router(name):
+                total += 4 * prod(shape)
+            elif bits == 8 or name in (names.EMBEDDING, names.HEAD):
+                total += prod(shape) + 4 * shape[0]
+            else:
+                total += prod(shape) // 2 + 4 * prod(shape) // 64
+        return total
+
+    def family(shapes: names.Shapes, layers: int, bits: int) -> Family:
+        expert = nbytes(names.expert_shapes(c, 0, 0), bits)
+        # An expert that straddles two shards is read in as many as six runs, each with a page to spare.
+        return Family(nbytes(shapes, bits), layers * c.experts * expert, -(-expert // PAGE) * PAGE + 6 * PAGE)
+
+    return Footprint(
+        config=c,
+        main=family(names.main_shapes(c), len(c.sparse_layers), 4),
+        mtp=family(names.mtp_shapes(c), 1, 8),
+        mtp_is_broken=False,
+        embedding_bytes=nbytes({names.EMBEDDING: (c.vocab, c.hidden)}, 8),
+        indexer_bytes=nbytes(names.indexer_shapes(c), 8),
+    )

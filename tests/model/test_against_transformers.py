@@ -1,0 +1,125 @@
+import json
+import logging
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxglm.model import tiling
+from mlxglm.model.layer import Router
+from mlxglm.model.tiling import Segment
+from tests.expected import BACKENDS, arrays, feed, model_of
+from tests.paths import CHECKPOINTS
+
+everywhere = pytest.mark.parametrize(("fixture", "backend"), [(f, b) for f in CHECKPOINTS for b in BACKENDS])
+
+
+def assert_logits(logits, expected, size):
+    np.testing.assert_allclose(logits[expected[f"{size}_positions"]], expected[f"{size}_logits"], atol=1e-3, rtol=0)
+    top = np.take_along_axis(logits, expected[f"{size}_top_ids"], axis=1)
+    np.testing.assert_allclose(top, expected[f"{size}_top_logits"], atol=1e-3, rtol=0)
+
+
+@everywhere
+@pytest.mark.parametrize(("size", "piece"), [("short", None), ("short", 7), ("short", 1), ("long", 50), ("long", 1)])
+def test_logits(fixture, backend, size, piece):
+    expected = arrays(fixture)
+    model = model_of(fixture, backend=backend)
+    assert_logits(feed(model, expected[f"{size}_ids"], piece), expected, size)
+
+
+@everywhere
+def test_a_whole_long_prompt_routes_and_selects_alike(fixture, backend, monkeypatch):
+    expected, model = arrays(fixture), model_of(fixture, backend=backend)
+    routes, selections = [], []
+    route, select = Router.__call__, model.ops.select
+    monkeypatch.setattr(Router, "__call__", lambda *args: routes.append(route(*args)) or routes[-1])
+    monkeypatch.setattr(model.ops, "select", lambda *args: selections.append(select(*args)) or selections[-1])
+
+    assert_logits(feed(model, expected["long_ids"]), expected, "long")
+    np.testing.assert_array_equal(np.sort([np.array(r.ids) for r in routes]), expected["long_experts"])
+    chosen = np.concatenate([np.array(rows) for rows in selections]).reshape(3, -1, 64)
+    clear = expected["long_index_gaps"][:, 64:] > 1e-4
+    np.testing.assert_array_equal(chosen[clear], expected["long_selections"][:, 64:][clear])
+
+
+def test_small_query_groups_and_spans_change_nothing(monkeypatch):
+    monkeypatch.setattr(tiling, "SCORE_FLOATS", 40_000)
+    monkeypatch.setattr("mlxglm.model.glm.SPAN_TOKENS", 300)
+    expected = arrays("mini-g64")
+    assert_logits(feed(model_of(), expected["long_ids"]), expected, "long")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("size", "piece"), [("short", 1), ("short", None), ("long", None)])
+def test_the_number_of_slots_changes_no_bit(backend, size, piece):
+    ids = arrays("mini-g64")[f"{size}_ids"][:300]
+    one, every = (feed(model_of(backend=backend, expert_slots=slots), ids, piece) for slots in (1, 160))
+    np.testing.assert_array_equal(one, every)
+
+
+def test_a_float16_cache_stays_close():
+    expected = arrays("mini-g64")
+    logits = feed(model_of(kv_dtype="float16"), expected["long_ids"], 100)[expected["long_positions"]]
+    assert np.median(np.abs(logits - expected["long_logits"]).max(axis=1)) < 0.01
+
+
+def edited_copy(tmp_path, drop="none", **config):
+    folder = shutil.copytree(CHECKPOINTS["mini-g64"], tmp_path / "model", ignore=shutil.ignore_patterns(drop))
+    raw = json.loads((folder / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in raw.items() if v != "absent"}))
+    return folder
+
+
+@pytest.mark.parametrize("way", ["no weights", "flag", "config"])
+def test_dense_attention_moves_the_logits_as_it_does_in_transformers(way, tmp_path, caplog):
+    expected = arrays("mini-g64")
+    dense_model = {
+        "no weights": lambda: model_of(edited_copy(tmp_path, drop="out-idx-*")),
+        "flag": lambda: model_of(attention="dense"),
+        "config": lambda: model_of(edited_copy(tmp_path, index_topk=0)),
+    }[way]()
+    with caplog.at_level(logging.WARNING):
+        dense = feed(dense_model, expected["long_ids"], 64)
+    change = np.abs(dense - feed(model_of(), expected["long_ids"], 64)).max(axis=1)
+    np.testing.assert_allclose(change, expected["long_dense_change"], atol=2e-3)
+    assert not change[:64].any()
+    assert caplog.text.count("no indexer weights") == (way == "no weights")
+
+
+def test_a_config_without_index_topk_means_2048(tmp_path):
+    model = model_of(edited_copy(tmp_path, index_topk="absent"))
+    assert (model.config.index_topk, model.stack.sparse_attention) == (2048, True)
+
+
+@everywhere
+@pytest.mark.parametrize("size", ["short", "long"])
+def test_mtp_logits(fixture, backend, size):
+    """The first half of the head's cache is filled the cheap way, and the rest by running its layer."""
+    expected, model = arrays(fixture), model_of(fixture, backend=backend, mtp="on")
+    for layer in (*model.stack.layers, model.mtp.layer):
+        layer.self_attn.latent_eps = 1e-6  # transformers' own, which decides one near-tie of the head's router
+    ids, cache = expected[f"{size}_ids"].tolist(), model.make_cache()
+    states = model.states(ids, cache)
+    for start in (0, len(ids) // 2):
+        before = model.counters
+        model.mtp.remember(cache, 0, ids[1 : start + 1], states[:start])
+        assert model.counters == before
+        drafted = model.mtp.step([Segment(cache, start, len(ids) - 1 - start)], ids[start + 1 :], states[start:-1])
+        top = mx.take_along_axis(model.head(drafted), mx.array(expected[f"{size}_mtp_top_ids"][start:]), axis=1)
+        np.testing.assert_allclose(top, expected[f"{size}_mtp_top_logits"][start:], atol=1e-3, rtol=0)
+        cache.tables["latents.6"] *= 0
+
+
+def test_sequences_share_a_sweep_and_one_may_leave_it():
+    expected, model = arrays("mini-g64"), model_of()
+    ids = expected["long_ids"].tolist()
+    sweep = model.begin([(model.make_cache(), ids[:n]) for n in (100, 200, 300)])
+    layers = iter(sweep)
+    next(layers), next(layers)
+    sweep.drop(sweep.segments[0])
+    for states in sweep.finish():
+        top = mx.take_along_axis(model.head(states), mx.array(expected["long_top_ids"][: len(states)]), axis=1)
+        np.testing.assert_allclose(top, expected["long_top_logits"][: len(states)], atol=1e-3, rtol=0)
+    assert [segment.count for segment in sweep.segments] == [200, 300]
