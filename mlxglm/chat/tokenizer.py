@@ -36,16 +36,19 @@ class ChatTokenizer:
     size: int
     """Ids below this have a token. The model's output has more rows."""
 
+    vocabulary: Vocabulary
+    """For mlxglm's own engine and server; not part of the public interface."""
+
     def __init__(self, folder: str | Path, chat_template: str | Path | None = None) -> None:
         folder = Path(folder)
         path = folder / "tokenizer.json"
         source = _read(path, "Name the folder that holds the model, or run `mlxglm download`.")
-        self._vocabulary = Vocabulary(source, path)
-        self.size = self._vocabulary.size
+        self.vocabulary = Vocabulary(source, path)
+        self.size = self.vocabulary.size
 
         config = _read_config(folder / "tokenizer_config.json")
         named = _named_tokens(config)
-        stops = {self._vocabulary.token_id(text) for text in (*_STOP_TOKENS, named.get("eos_token", ""))}
+        stops = {self.vocabulary.token_id(text) for text in (*_STOP_TOKENS, named.get("eos_token", ""))}
         stops.update(_eos_ids(folder / "config.json"), _eos_ids(folder / "generation_config.json"))
         self.stop_ids = frozenset(i for i in stops if i is not None and 0 <= i < self.size)
 
@@ -54,11 +57,11 @@ class ChatTokenizer:
         if template is not None and hashlib.sha256(template.encode()).hexdigest() != _GLM_5_2_TEMPLATE_SHA256:
             from mlxglm.chat.template import Template  # Only now, since jinja2 is slow to import.
 
-            self._render_pieces = Template(template, str(origin), self._vocabulary, named).render_pieces
+            self._render_pieces = Template(template, str(origin), self.vocabulary, named).render_pieces
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, token_limit: int | None = None) -> list[int]:
         """A raw prompt: no template, and the text of a special token is that token."""
-        return self._vocabulary.encode(self._vocabulary.split(text))
+        return self.vocabulary.encode(self.vocabulary.split(text), token_limit)
 
     def encode_chat(
         self,
@@ -69,25 +72,25 @@ class ChatTokenizer:
         reasoning_effort: str | None = None,
         clear_thinking: bool = True,
         add_generation_prompt: bool = True,
+        token_limit: int | None = None,
     ) -> Prompt:
-        """Like `render`, but as ids. Only the template makes special tokens: a client's <|user|> stays text."""
+        """Like `render`, but as ids. Only the template makes special tokens: a client's <|user|> stays text.
+
+        More than `token_limit` tokens raise `RequestError`, without the work of tokenizing them all.
+        """
         options = Options(enable_thinking, reasoning_effort, clear_thinking, add_generation_prompt)
         pieces = list(self._render_pieces(normalize_messages(messages), normalize_tools(tools), options))
         # With a generation prompt the last words are the template's, and some templates cannot turn thinking off.
         thinking = add_generation_prompt is not False and pieces[-1].rstrip().endswith("<think>")
-        return Prompt(self._vocabulary.encode(pieces), thinking)
+        return Prompt(self.vocabulary.encode(pieces, token_limit), thinking)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The plain text of `ids`, special tokens included."""
-        return b"".join(map(self._vocabulary.token_bytes, ids)).decode(errors="replace")
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """A token's UTF-8, which may be part of a character."""
-        return self._vocabulary.token_bytes(token_id)
+        return b"".join(map(self.vocabulary.token_bytes, ids)).decode(errors="replace")
 
     def detokenizer(self, keep_special: bool = False) -> Detokenizer:
         """For one reply: `feed(token_id)` and at last `finish()` return the text that has become complete."""
-        return Detokenizer(self._vocabulary, keep_special)
+        return Detokenizer(self.vocabulary, keep_special)
 
 
 def _read(path: Path, cure: str) -> str:

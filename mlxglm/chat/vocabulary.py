@@ -9,12 +9,14 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders
 
 from mlxglm.chat.renderer import Special
-from mlxglm.errors import CheckpointError
+from mlxglm.errors import CheckpointError, RequestError
 
 # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
 _UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_UNPRINTABLE_BYTES)}
 _ROLE_TOKENS = ("[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_SLICE_CHARACTERS = 1 << 16
+_TOKENS_ADDED_BY_A_CUT = 32  # generously
 
 
 class Vocabulary:
@@ -25,7 +27,7 @@ class Vocabulary:
         except Exception as error:  # The library raises nothing narrower.
             raise CheckpointError(f"{path} is not a tokenizer: {error}. {cure}") from None
         added = self._tokenizer.get_added_tokens_decoder()
-        self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        self._added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
         self.size: int = self._tokenizer.get_vocab_size()
         if not isinstance(self._tokenizer.decoder, decoders.ByteLevel) or set(_ROLE_TOKENS) - set(self.special_ids):
@@ -40,17 +42,31 @@ class Vocabulary:
         """Pieces in which every special token's text is that token."""
         return (Special(piece) if i % 2 else piece for i, piece in enumerate(self._specials.split(text)))
 
-    def encode(self, pieces: Iterable[str]) -> list[int]:
+    def encode(self, pieces: Iterable[str], token_limit: int | None = None) -> list[int]:
         """Text between two special tokens is encoded whole, since a cut anywhere else would change the merges."""
         ids: list[int] = []
         for is_special, run in groupby(pieces, key=lambda piece: isinstance(piece, Special)):
             if is_special:
                 ids += (self.special_ids[piece] for piece in run)
             else:
-                # JavaScript clients cut text inside a surrogate pair; the half becomes U+FFFD.
-                text = "".join(run).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-                # Unlike `encode`, the batch call releases the GIL.
-                ids += self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+                text = "".join(run)
+                if token_limit is not None and len(text) > _SLICE_CHARACTERS:
+                    self._check_in_slices(text, len(ids), token_limit)
+                ids += self._encode_text(text)
+            _check_length(len(ids), token_limit)
+        return ids
+
+    def _check_in_slices(self, text: str, count: int, token_limit: int) -> None:
+        """Tokenizing takes a second and 100 MB or more for each megabyte, so a huge text is refused by its start."""
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._encode_text(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_ADDED_BY_A_CUT
+            _check_length(count, token_limit)
+
+    def _encode_text(self, text: str) -> list[int]:
+        # JavaScript clients cut text inside a surrogate pair; the half becomes U+FFFD.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        # Unlike `encode`, the batch call releases the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def token_id(self, text: str) -> int | None:
@@ -59,10 +75,18 @@ class Vocabulary:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for an id without a token."""
-        if token_id in self.added:
-            return self.added[token_id].encode()
+        if token_id in self._added:
+            return self._added[token_id].encode()
         spelling: str = self._tokenizer.id_to_token(token_id) or ""
         return spelling.translate(_TO_LATIN_1).encode("latin-1")
+
+
+def _check_length(tokens: int, limit: int | None) -> None:
+    if limit is not None and tokens > limit:
+        raise RequestError(
+            f"The prompt has more than {limit:,} tokens, which is past the context length. Shorten it.",
+            code="context_length_exceeded",
+        )
 
 
 class Detokenizer:
