@@ -5,7 +5,6 @@ import mlx.core as mx
 from mlxglm.checkpoint.config import Config
 from mlxglm.model.cache import latent_name
 from mlxglm.model.indexer import Indexer
-from mlxglm.model.rotary import rotate
 from mlxglm.model.tiling import Tile, take
 from mlxglm.model.weights import Weights
 from mlxglm.ops.protocol import Ops
@@ -28,19 +27,20 @@ class Attention:
         """The rows to cache, [tokens, rank + rope]. They depend on the layer's input alone."""
         c = self.c
         compressed, rotary = mx.split(self.ops.linear(u, self.kv_a_proj_with_mqa), [c.kv_rank], axis=-1)
-        normed = mx.fast.rms_norm(compressed, self.kv_a_layernorm, self.latent_eps)
-        return mx.concatenate([normed, rotate(c, rotary, positions)], axis=-1)
+        normed = self.ops.norm(compressed, self.kv_a_layernorm, self.latent_eps)
+        return mx.concatenate([normed, self.ops.rotate(rotary, positions, c.rope_dim, c.rope_theta)], axis=-1)
 
     def __call__(self, u: mx.array, tile: Tile) -> mx.array:
         c, ops, up = self.c, self.ops, self.kv_b_proj
-        query_latent = mx.fast.rms_norm(ops.linear(u, self.q_a_proj), self.q_a_layernorm, self.latent_eps)
+        query_latent = ops.norm(ops.linear(u, self.q_a_proj), self.q_a_layernorm, self.latent_eps)
         if self.indexer:
             self.indexer(u, query_latent, tile)
 
         q = ops.linear(query_latent, self.q_b_proj).reshape(u.shape[0], c.heads, -1)
         plain, rotary = mx.split(q, [c.nope_dim], axis=-1)
         absorbed = ops.per_head(plain.swapaxes(0, 1), up.key, transpose=up.key_is_transposed).swapaxes(0, 1)
-        q = mx.concatenate([absorbed, rotate(c, rotary, tile.positions)], axis=-1) * (c.nope_dim + c.rope_dim) ** -0.5
+        rotary = ops.rotate(rotary, tile.positions, c.rope_dim, c.rope_theta)
+        q = mx.concatenate([absorbed, rotary], axis=-1) * (c.nope_dim + c.rope_dim) ** -0.5
 
         mixed = self._attend(q, self.latents(u, tile.positions), tile)  # [tokens, heads, rank]
         values = ops.per_head(mixed.swapaxes(0, 1), up.value, transpose=True).swapaxes(0, 1)

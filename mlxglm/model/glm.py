@@ -39,7 +39,7 @@ class Glm:
         self.context_length, self.kv_dtype = context_length, kv_dtype
         self.embed = weights.embed
         layers = [Layer(c, ops, weights, number, sparse_attention=sparse_attention) for number in range(c.layers)]
-        self.stack = Stack(c, layers, weights.vector(names.FINAL_NORM), experts, sparse_attention)
+        self.stack = Stack(c, ops, layers, weights.vector(names.FINAL_NORM), experts, sparse_attention)
         self.lm_head = weights.matrix(names.HEAD)
         self._owes_dense_warning = lacks_indexer
 

@@ -4,7 +4,6 @@ import mlx.core as mx
 
 from mlxglm.checkpoint.config import Config
 from mlxglm.model.cache import index_key_name
-from mlxglm.model.rotary import rotate
 from mlxglm.model.tiling import Tile, take
 from mlxglm.model.weights import Weights
 from mlxglm.ops.protocol import Ops
@@ -23,13 +22,14 @@ class Indexer:
     def __call__(self, u: mx.array, query_latent: mx.array, tile: Tile) -> None:
         """Cache the tile's keys, and leave each sparse group's choice with its segment for this and later layers."""
         c, ops = self.c, self.ops
-        keys = rotate(c, mx.fast.layer_norm(ops.linear(u, self.wk), *self.k_norm, KEY_NORM_EPS), tile.positions)
+        rope = tile.positions, c.rope_dim, c.rope_theta
+        keys = ops.rotate(mx.fast.layer_norm(ops.linear(u, self.wk), *self.k_norm, KEY_NORM_EPS), *rope)
         tables = [s.segment.cache.write(self.table, s.start, take(keys, s.rows)) for s in tile.stretches]
         if not any(stretch.groups[-1].sparse for stretch in tile.stretches):
             mx.async_eval(tables)  # Nothing reads them yet, and their graphs would pile up.
             return
 
-        q = rotate(c, ops.linear(query_latent, self.wq_b).reshape(-1, c.index_heads, c.index_dim), tile.positions)
+        q = ops.rotate(ops.linear(query_latent, self.wq_b).reshape(-1, c.index_heads, c.index_dim), *rope)
         weights = ops.linear(u, self.weights_proj) * (c.index_heads * c.index_dim) ** -0.5
         for stretch, table in zip(tile.stretches, tables, strict=True):
             for rows, start, end, sparse in stretch.groups:

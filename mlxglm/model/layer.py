@@ -40,14 +40,14 @@ class Layer:
         self.mlp = weights.mlp(f"{prefix}mlp.shared_experts." if routed else f"{prefix}mlp.")
 
     def attention_input(self, x: mx.array) -> mx.array:
-        return mx.fast.rms_norm(x, self.input_layernorm, self.eps)
+        return self.ops.norm(x, self.input_layernorm, self.eps)
 
     def attend(self, x: mx.array, tiles: list[Tile]) -> mx.array:
         return by_tiles(lambda tile, x: x + self.self_attn(self.attention_input(x), tiles[tile]), x)
 
     def feed_forward(self, x: mx.array, routed_sum: RoutedSum | None) -> mx.array:
         """The result is evaluated."""
-        v = by_tiles(lambda _, x: mx.fast.rms_norm(x, self.post_attention_layernorm, self.eps), x)
+        v = by_tiles(lambda _, x: self.ops.norm(x, self.post_attention_layernorm, self.eps), x)
 
         def unrouted() -> mx.array:
             return by_tiles(lambda _, x, v: x + self.ops.mlps(v, [Task(self.mlp, range(v.shape[0]))]), x, v)

@@ -29,7 +29,7 @@ class MtpHead:
         self.eh_proj = weights.matrix(f"{prefix}eh_proj.weight")
         self.layer = Layer(c, ops, weights, c.layers, sparse_attention=False)
         norm = weights.vector(f"{prefix}shared_head.norm.weight")
-        self.stack = Stack(c, [self.layer], norm, experts, sparse_attention=False)
+        self.stack = Stack(c, ops, [self.layer], norm, experts, sparse_attention=False)
 
     def remember(self, cache: LatentCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
         """Fill cache rows from `start` on. That needs neither attention nor experts."""
@@ -45,6 +45,6 @@ class MtpHead:
         return mx.concatenate(Sweep(self.stack, segments, self._join(next_tokens, states)).finish())
 
     def _join(self, tokens: Sequence[int], states: mx.array) -> mx.array:
-        embedded = mx.fast.rms_norm(self.embed(tokens), self.enorm, self.eps)
-        joined = mx.concatenate([embedded, mx.fast.rms_norm(states, self.hnorm, self.eps)], axis=-1)
+        embedded = self.ops.norm(self.embed(tokens), self.enorm, self.eps)
+        joined = mx.concatenate([embedded, self.ops.norm(states, self.hnorm, self.eps)], axis=-1)
         return self.ops.linear(joined, self.eh_proj)

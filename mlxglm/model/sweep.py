@@ -12,6 +12,7 @@ from mlxglm.experts.routed import routed_experts
 from mlxglm.experts.work import Source
 from mlxglm.model.layer import Layer
 from mlxglm.model.tiling import Segment, Tile, by_tiles, cut_into_tiles
+from mlxglm.ops.protocol import Ops
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Stack:
     """The main model's layers, or the MTP layer, with the norm that follows."""
 
     config: Config
+    ops: Ops
     layers: list[Layer]
     norm: mx.array
     experts: Source
@@ -69,7 +71,7 @@ class Sweep:
         for _ in self:
             pass
         eps = self.stack.config.norm_eps
-        return self._split(by_tiles(lambda _, x: mx.fast.rms_norm(x, self.stack.norm, eps), self.x))
+        return self._split(by_tiles(lambda _, x: self.stack.ops.norm(x, self.stack.norm, eps), self.x))
 
     def _cut(self) -> list[Tile]:
         return cut_into_tiles(self.stack.config, self.segments, sparse=self.stack.sparse_attention)

@@ -6,7 +6,8 @@ Stock MLX on x86 multiplies 4-bit weights at about 0.4 GB/s, which would hide ev
 import ctypes
 import importlib.util
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -51,6 +52,17 @@ class CpuOps:
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+
+    def norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        v = _floats(x)
+        return mx.array(v / np.sqrt(np.vecdot(v, v)[..., None] / v.shape[-1] + eps) * _floats(weight))
+
+    def rotate(self, x: mx.array, positions: mx.array, dims: int, base: float) -> mx.array:
+        v = np.array(x, np.float32, order="C")
+        angles = np.asarray(positions)[:, None, None] * base ** (np.arange(0, dims, 2) / -dims)
+        pairs = v.reshape(len(v), -1, v.shape[-1])[..., :dims].view(np.complex64)
+        pairs *= np.exp(1j * angles).astype(np.complex64)
+        return mx.array(v)
 
     def linear(self, x: mx.array, w: Packed) -> mx.array:
         return mx.array(self._linear(_floats(x), _address(w.words), w.placement))
@@ -118,12 +130,12 @@ class CpuOps:
 
     def _multiply(self, matrix: _Matrix, x: Floats, y: Floats, heads: int, *, transpose: bool) -> None:
         multiply = self._library.mlxglm_multiply_transposed if transpose else self._library.mlxglm_multiply
-        if multiply(matrix, x.ctypes.data, y.ctypes.data, heads, x.shape[-2]):
+        if multiply(matrix, _address(x), _address(y), heads, x.shape[-2]):
             raise MemoryError
 
     def _dequantize(self, matrix: _Matrix, first: int, count: int) -> Floats:
         out = np.empty((count, matrix.cols), np.float32)
-        self._library.mlxglm_dequantize(matrix, first, count, out.ctypes.data)
+        self._library.mlxglm_dequantize(matrix, first, count, _address(out))
         return out
 
     def _widen(self, rows: NDArray[np.floating]) -> Floats:
@@ -131,7 +143,7 @@ class CpuOps:
         if rows.dtype != np.float16:
             return rows.astype(np.float32, copy=False)
         rows = np.ascontiguousarray(rows)
-        matrix = _Matrix(rows.ctypes.data, None, None, *rows.shape, KINDS["float"], 16, rows.shape[1], DTYPES["F16"])
+        matrix = _Matrix(_address(rows), None, None, *rows.shape, KINDS["float"], 16, rows.shape[1], DTYPES["F16"])
         return self._dequantize(matrix, 0, len(rows))
 
 
@@ -139,10 +151,12 @@ def _floats(x: mx.array) -> Floats:
     return np.ascontiguousarray(x, np.float32)
 
 
-def _address(words: mx.array) -> int:
-    return np.asarray(words).ctypes.data
+def _address(array: Any) -> int:
+    """Of a contiguous NumPy or MLX array."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
+@lru_cache(4096)
 def _matrix(base: int, placement: Placement) -> _Matrix:
     rows, cols, (kind, bits, group, dtype, signed), offsets = placement
     addresses = [base + offset for offset in offsets] + [0] * (3 - len(offsets))

@@ -33,6 +33,12 @@ class Ops(Protocol):
     @property
     def name(self) -> str: ...
 
+    def norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        """RMS norm over the last axis."""
+
+    def rotate(self, x: mx.array, positions: mx.array, dims: int, base: float) -> mx.array:
+        """Rotary embedding of adjacent pairs among the first `dims` values of x [tokens, ..., width]."""
+
     def linear(self, x: mx.array, w: Packed) -> mx.array:
         """`x @ w.T`: [tokens, cols] -> [tokens, rows]."""
 

@@ -16,6 +16,14 @@ class ReferenceOps:
 
     name = "reference"
 
+    def norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
+        return mx.fast.rms_norm(x, weight, eps)
+
+    def rotate(self, x: mx.array, positions: mx.array, dims: int, base: float) -> mx.array:
+        # Each token is a batch of its own to MLX, so that sequences at different positions share one call.
+        batched = x.reshape(x.shape[0], -1, 1, x.shape[-1])
+        return mx.fast.rope(batched, dims, traditional=True, base=base, scale=1.0, offset=positions).reshape(x.shape)
+
     def linear(self, x: mx.array, w: Packed) -> mx.array:
         return _product(x, w, (w.placement.rows,), transpose=True)
 
