@@ -146,7 +146,9 @@ class Reader:
         for read in load.layout.reads:
             if read.shift:
                 start = read.at + read.lead
-                load.memory[start - read.shift : start - read.shift + read.used] = load.memory[start : start + read.used]
+                load.memory[start - read.shift : start - read.shift + read.used] = load.memory[
+                    start : start + read.used
+                ]
         load.done.put(load)
 
     def _fail_over(self, lane: _Lane, piece: _Piece, failure: OSError) -> bool:

@@ -35,13 +35,17 @@ class ResidentWeights:
         return Packed(slot.words, placement)
 
     def mlp(self, prefix: str) -> Mlp:
-        slot, placements = self._read([self._matrices[f"{prefix}{part}_proj.weight"] for part in ("gate", "up", "down")])
+        slot, placements = self._read(
+            [self._matrices[f"{prefix}{part}_proj.weight"] for part in ("gate", "up", "down")]
+        )
         return Mlp(slot.words, *placements)
 
     def up_projections(self, prefix: str) -> UpProjections:
         joined = self._matrices.get(f"{prefix}kv_b_proj.weight")
         if joined is None:
-            return UpProjections(self.matrix(f"{prefix}embed_q.weight"), True, self.matrix(f"{prefix}unembed_out.weight"))
+            return UpProjections(
+                self.matrix(f"{prefix}embed_q.weight"), True, self.matrix(f"{prefix}unembed_out.weight")
+            )
         # Each head has its key rows, then its value rows. Sorting them once saves a strided copy in every product.
         c = self._config
         slot, (placement,) = self._read([joined])

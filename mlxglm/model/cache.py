@@ -1,6 +1,10 @@
 """What attention remembers of one sequence: a latent for each layer and token, and an indexer key in some layers."""
 
+from typing import Any
+
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 GROWTH_TOKENS = 256
 
@@ -16,18 +20,32 @@ def index_key_name(layer: int) -> str:
 class LatentCache:
     """Rows from `length` on mean nothing and are overwritten, so lowering `length` is an exact rollback."""
 
-    def __init__(self, dtype: mx.Dtype, capacity: int) -> None:
-        self.dtype, self.capacity = dtype, capacity
+    def __init__(self, dtype: mx.Dtype, capacity: int, expected: int) -> None:
+        """Tables start with room for `expected` tokens, and grow up to `capacity`."""
+        self.dtype, self._capacity, self._expected = dtype, capacity, expected
         self.length = 0
         self.tables: dict[str, mx.array] = {}  # name -> [positions, width]
 
     def write(self, name: str, position: int, rows: mx.array) -> mx.array:
         """Store `rows` from `position` on, and return the table. A view of it kept alive makes the next write copy."""
         end = position + rows.shape[0]
-        table = self.tables.get(name)
-        if table is None or table.shape[0] < end:
-            size = min(-(-end // GROWTH_TOKENS) * GROWTH_TOKENS, self.capacity)
-            room = mx.zeros((size - (0 if table is None else table.shape[0]), rows.shape[1]), self.dtype)
-            table = self.tables[name] = room if table is None else mx.concatenate([table, room])
+        table = self._table(name, end, rows.shape[1])
         table[position:end] = rows.astype(self.dtype)
+        return table
+
+    def view(self, name: str, start: int, end: int) -> NDArray[Any]:
+        """Rows of a table, not copied."""
+        return np.asarray(self.tables[name])[start:end]
+
+    def restore(self, name: str, position: int, rows: NDArray[Any]) -> None:
+        """Like `write`, from the host and at once. No evaluation may be in flight."""
+        end = position + len(rows)
+        np.asarray(self._table(name, end, rows.shape[1]))[position:end] = rows
+
+    def _table(self, name: str, length: int, width: int) -> mx.array:
+        table = self.tables.get(name)
+        if table is None or table.shape[0] < length:
+            size = min(-(-max(length, self._expected) // GROWTH_TOKENS) * GROWTH_TOKENS, self._capacity)
+            room = mx.zeros((size - (0 if table is None else table.shape[0]), width), self.dtype)
+            table = self.tables[name] = room if table is None else mx.concatenate([table, room])
         return table

@@ -48,8 +48,8 @@ class Glm:
         """A snapshot, over the main and the MTP experts."""
         return self.stack.experts.counters + (self.mtp.stack.experts.counters if self.mtp else Counters())
 
-    def make_cache(self) -> LatentCache:
-        return LatentCache(self.kv_dtype, self.context_length)
+    def make_cache(self, expected_tokens: int = 0) -> LatentCache:
+        return LatentCache(self.kv_dtype, self.context_length, expected_tokens)
 
     def cache_tables(self, layers: int) -> list[str]:
         """The names of what the first `layers` layers cache. The MTP layer comes after the last main one."""

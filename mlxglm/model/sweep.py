@@ -48,6 +48,9 @@ class Sweep:
             self.layers_done += 1
             yield self.layers_done
 
+    def rows_of(self, segment: Segment) -> mx.array:
+        return self._split(self.x)[self.segments.index(segment)]
+
     def drop(self, segment: Segment) -> None:
         """Go on without one of several sequences."""
         states = self._split(self.x)

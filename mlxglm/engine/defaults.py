@@ -1,0 +1,20 @@
+"""A checkpoint's own sampling settings."""
+
+from pathlib import Path
+from typing import Any
+
+from mlxglm.checkpoint.config import read_json_object
+from mlxglm.engine.request import Sampling
+from mlxglm.errors import CheckpointError
+
+_LIMITS = {"temperature": 2, "top_p": 1, "min_p": 1, "top_k": 1 << 30}
+
+
+def default_sampling(folder: Path) -> Sampling:
+    path = folder / "generation_config.json"
+    raw = read_json_object(path) if path.exists() else {}
+    values: dict[str, Any] = {name: raw[name] for name in _LIMITS if raw.get(name) is not None}
+    for name, value in values.items():
+        if type(value) not in ((int,) if name == "top_k" else (int, float)) or not 0 <= value <= _LIMITS[name]:
+            raise CheckpointError(f"{name} in {path} must be from 0 to {_LIMITS[name]}, not {value!r}. Correct it.")
+    return Sampling(**values)

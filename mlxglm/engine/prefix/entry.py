@@ -1,0 +1,78 @@
+"""One entry of the prompt cache, and its file. docs/prompt-cache.md describes the format."""
+
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+FORMAT = 1
+ROOT = "root"  # the parent of every first block
+PAUSED = "paused"  # the parent of every unfinished prefill
+TEMPORARY_SUFFIX = ".tmp"
+
+
+class Entry(NamedTuple):
+    parent: str
+    key: str
+    tokens: tuple[int, ...]
+    arrays: dict[str, NDArray[Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+
+def key_of(parent: str, tokens: Sequence[int]) -> str:
+    """Names these tokens after everything that `parent` names."""
+    return hashlib.sha256(parent.encode() + np.array(tokens, "<i4").tobytes()).hexdigest()[:32]
+
+
+def write_entry(path: Path, entry: Entry, scope: str) -> None:
+    """By rename, and readable by the user alone. `scope` names the checkpoint and the settings."""
+    tensors = entry.arrays | {"tokens": np.array(entry.tokens, np.int32)}
+    metadata = {"format": str(FORMAT), "scope": scope, "crc32": _checksum(tensors)}
+    descriptor, name = tempfile.mkstemp(TEMPORARY_SUFFIX, dir=path.parent)
+    os.close(descriptor)
+    temporary = Path(name)
+    try:
+        save_file(tensors, temporary, metadata)
+        temporary.chmod(0o600)
+        temporary.replace(path)
+    except SafetensorError as error:
+        raise (OSError if path.parent.exists() else FileNotFoundError)(str(error)) from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_entry(path: Path, scope: str, *, tokens_only: bool = False) -> Entry:
+    """Raises ValueError if the file is damaged or misplaced, and OSError if it cannot be read."""
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in (["tokens"] if tokens_only else file.keys())}
+        intact = tokens_only or metadata.get("crc32") == _checksum(tensors)
+        tokens = tuple(tensors.pop("tokens").tolist())
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise ValueError(str(error)) from None
+    entry = Entry(path.parent.name, path.stem, tokens, tensors)
+    if (metadata.get("format"), metadata.get("scope")) != (str(FORMAT), scope):
+        raise ValueError("it belongs to another checkpoint or format")
+    if not intact or key_of(entry.parent, tokens) != entry.key:
+        raise ValueError("its checksum is wrong")
+    return entry
+
+
+def _checksum(tensors: dict[str, NDArray[Any]]) -> str:
+    checksum = 0
+    for name, array in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {list(array.shape)}".encode(), checksum)
+        checksum = zlib.crc32(array.data, checksum)
+    return f"{checksum:08x}"

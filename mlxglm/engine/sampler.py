@@ -1,0 +1,76 @@
+"""From a row of logits to a token. In float64 on the host, where a cut through tied logits can be exact."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxglm.engine.events import Token
+from mlxglm.engine.request import Request, Sampling
+
+Floats = NDArray[np.float64]
+
+
+def candidates(logits: Floats, sampling: Sampling) -> tuple[NDArray[np.intp], Floats]:
+    """The ids that may be drawn, and their weights. Among equal logits the lower ids come first."""
+    with np.errstate(over="ignore"):  # A tiny temperature sends the losers to -inf, as it should.
+        weights = np.exp((logits - logits.max()) / sampling.temperature)
+    if sampling.top_k <= 0 and sampling.top_p >= 1:
+        ids = np.arange(len(logits))
+    else:
+        ids = np.argsort(-logits, kind="stable")[: sampling.top_k if sampling.top_k > 0 else None]
+        if sampling.top_p < 1:
+            running = np.cumsum(weights[ids])
+            ids = ids[: np.searchsorted(running, sampling.top_p * running[-1]) + 1]
+    ids = ids[(weights[ids] > 0) & (weights[ids] >= sampling.min_p)]
+    return ids, weights[ids]
+
+
+class Sampler:
+    """One request's. It takes one random number a token, so drafting and batching cannot change a seeded reply."""
+
+    def __init__(self, request: Request, token_count: int) -> None:
+        """Ids from `token_count` on have no token, and are never chosen."""
+        self._request, self._token_count = request, token_count
+        seed = request.sampling.seed
+        self._random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._seen = np.zeros(token_count, np.bool_)
+        self._seen[[token for token in request.prompt if token < token_count]] = True
+        self._generated: Counter[int] = Counter()
+
+    def choose(self, row: NDArray[np.float32]) -> Token:
+        request, raw = self._request, row[: self._token_count].astype(np.float64)
+        if not np.isfinite(raw).all():
+            raise FloatingPointError("The model's logits are not finite. Run `mlxglm verify --hashes`.")
+        logits = self._adjust(raw.copy())
+        if request.sampling.temperature == 0:
+            token = int(logits.argmax())
+        else:
+            ids, weights = candidates(logits, request.sampling)
+            running = np.cumsum(weights)
+            token = int(ids[np.searchsorted(running[:-1], self._random.random() * running[-1], side="right")])
+        self._seen[token] = True
+        self._generated[token] += 1
+        if request.constraint:
+            request.constraint.advance(token)
+        if request.top_logprobs is None:
+            return Token(token)
+        logprobs = raw - raw.max()
+        logprobs -= np.log(np.exp(logprobs).sum())
+        best = np.argsort(-logprobs, kind="stable")[: request.top_logprobs].tolist()
+        return Token(token, float(logprobs[token]), tuple((i, float(logprobs[i])) for i in best))
+
+    def _adjust(self, logits: Floats) -> Floats:
+        sampling, constraint = self._request.sampling, self._request.constraint
+        for token, bias in sampling.logit_bias.items():
+            if token < len(logits):
+                logits[token] += bias
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = logits[self._seen]
+            logits[self._seen] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in self._generated.items():
+                logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
+        if constraint and (allowed := constraint.allowed()) is not None:
+            logits[~allowed] = -np.inf
+        return logits

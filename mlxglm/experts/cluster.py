@@ -1,0 +1,177 @@
+"""Experts spread over several Macs. Both ends of the protocol are here, and each message is one `all_sum`.
+
+Rank 0 sends a header. For a visit it then sends each token's activations and expert ids, and every rank cuts them into
+the same rounds. For each round the workers return one row for each of their pairs, and a row of status. Only one rank
+fills any element, so the sums are exact and placement cannot change a result.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxglm.errors import PeerError, ReadError
+from mlxglm.experts.link import START_SECONDS, Link
+from mlxglm.experts.store import ExpertStore
+from mlxglm.experts.work import Counters, Outputs, Round, Visit, cut_into_rounds
+from mlxglm.plan.tiles import ROUND_ROWS
+
+log = logging.getLogger(__name__)
+
+VISIT, NAP, STOP = 1, 2, 3
+NAP_SECONDS = 0.05  # A rank that waits in a collective spins, so idle ones sleep and then meet again.
+FAILED, HITS, MISSES, MIB_READ, BYTES_READ = range(5)  # the status row
+
+
+def owner_of(layer: int, expert: int, ranks: int) -> int:
+    return (layer + expert) % ranks
+
+
+def _remote_pairs(assignments: Round, layer: int, ranks: int) -> list[int]:
+    return [pair for expert, pairs in assignments if owner_of(layer, expert, ranks) for pair in pairs]
+
+
+def _share(rounds: list[Round], store: ExpertStore, layer: int) -> list[Round]:
+    return [[a for a in assignments if store.owns(layer, a.expert)] for assignments in rounds]
+
+
+class Cluster:
+    """Rank 0's end: a source of experts that computes its own share and collects the rest."""
+
+    def __init__(self, link: Link, store: ExpertStore) -> None:
+        self.link, self.store = link, store
+        self.remote = Counters()
+        self.turn = threading.Lock()  # held from a header to the end of what it announces
+        self.last_message = 0.0
+        self._stopping = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="mlxglm-heartbeat", daemon=True)
+
+    @property
+    def counters(self) -> Counters:
+        return self.store.counters + self.remote
+
+    def start(self) -> None:
+        """Returns when every rank has loaded."""
+        self.link.all_sum(np.zeros(1, np.int32), START_SECONDS)
+        self._heartbeat.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._heartbeat.join()
+        with suppress(PeerError):
+            self.announce(STOP)
+
+    def announce(self, kind: int, layer: int = 0, tokens: int = 0) -> None:
+        self.link.all_sum(np.array([kind, layer, tokens], np.int32))
+        self.last_message = time.monotonic()
+
+    @contextmanager
+    def visit(self, layer: int, tokens: int) -> Iterator[Visit]:
+        with self.store.visit(layer, tokens) as local:
+            visit = _ClusterVisit(self, local, layer)
+            try:
+                yield visit
+            finally:
+                visit.close()
+
+    def _beat(self) -> None:
+        """Sends workers to sleep while there is no work. It also notices a peer that dies meanwhile."""
+        with suppress(PeerError):
+            while not self._stopping.wait(max(0.0, self.last_message + NAP_SECONDS - time.monotonic())):
+                with self.turn:
+                    if time.monotonic() >= self.last_message + NAP_SECONDS:
+                        self.announce(NAP)
+
+
+class _ClusterVisit:
+    def __init__(self, cluster: Cluster, local: Visit, layer: int) -> None:
+        self._cluster, self._local, self._layer = cluster, local, layer
+        self._has_turn = False
+        self._owed: list[list[int]] = []  # the pairs of each round that the workers have yet to return
+
+    def compute(self, x: mx.array, rounds: list[Round]) -> Iterator[Outputs]:
+        cluster, c = self._cluster, self._cluster.store.config
+        own = self._local.compute(x, _share(rounds, cluster.store, self._layer))
+        ids = np.zeros(x.shape[0] * c.experts_per_token, np.float32)
+        for expert, pairs in (assignment for assignments in rounds for assignment in assignments):
+            ids[pairs] = expert
+        columns = np.asarray(x), ids.reshape(x.shape[0], -1)
+
+        self._has_turn = cluster.turn.acquire()
+        cluster.announce(VISIT, self._layer, x.shape[0])
+        for first in range(0, x.shape[0], ROUND_ROWS):
+            cluster.link.all_sum(np.hstack([part[first : first + ROUND_ROWS] for part in columns]))
+        self._owed = [_remote_pairs(assignments, self._layer, cluster.link.size) for assignments in rounds]
+        return map(self._complete, own)
+
+    def close(self) -> None:
+        try:
+            if self._owed:
+                self._collect(failed=True)  # which tells the workers to stop
+        finally:
+            if self._has_turn:
+                self._cluster.last_message = time.monotonic()
+                self._cluster.turn.release()
+
+    def _complete(self, own: Outputs) -> Outputs:
+        mx.async_eval(own.rows)
+        pairs, began = self._owed[0], time.perf_counter()
+        rows, status = self._collect(failed=False)
+        if status[FAILED]:
+            raise ReadError("Another Mac could not read its experts. Its log names the file.")
+        nbytes = (status[MIB_READ] << 20) + status[BYTES_READ]
+        self._cluster.remote += Counters(status[HITS], status[MISSES], nbytes, time.perf_counter() - began)
+        return Outputs(mx.concatenate([own.rows, mx.array(rows)]), own.pairs + pairs)
+
+    def _collect(self, *, failed: bool) -> tuple[NDArray[np.float32], list[int]]:
+        message = np.zeros((len(self._owed.pop(0)) + 1, self._cluster.store.config.hidden), np.float32)
+        message[-1, FAILED] = failed
+        message = self._cluster.link.all_sum(message)
+        if message[-1, FAILED]:
+            self._owed.clear()
+        return message[:-1], [int(value) for value in message[-1, : BYTES_READ + 1]]
+
+
+def serve_experts(link: Link, store: ExpertStore) -> None:
+    """A worker's end. Returns when rank 0 stops."""
+    link.all_sum(np.zeros(1, np.int32), START_SECONDS)
+    while True:
+        kind, layer, tokens = link.all_sum(np.zeros(3, np.int32)).tolist()
+        if kind == STOP:
+            return
+        if kind == NAP:
+            time.sleep(NAP_SECONDS)
+        else:
+            _serve_visit(link, store, layer, tokens)
+
+
+def _serve_visit(link: Link, store: ExpertStore, layer: int, tokens: int) -> None:
+    c = store.config
+    received = np.zeros((tokens, c.hidden + c.experts_per_token), np.float32)
+    for first in range(0, tokens, ROUND_ROWS):
+        received[first : first + ROUND_ROWS] = link.all_sum(received[first : first + ROUND_ROWS])
+    x, rounds = mx.array(received[:, : c.hidden]), cut_into_rounds(received[:, c.hidden :].astype(int).tolist())
+
+    reported = store.counters + Counters()
+    with store.visit(layer, tokens) as visit:
+        outputs = visit.compute(x, _share(rounds, store, layer))
+        for assignments in rounds:
+            place = {pair: row for row, pair in enumerate(_remote_pairs(assignments, layer, link.size))}
+            message = np.zeros((len(place) + 1, c.hidden), np.float32)
+            try:
+                rows, pairs = next(outputs)
+                message[[place[pair] for pair in pairs]] = np.asarray(rows)
+            except ReadError as error:
+                log.error("%s", error)
+                mx.synchronize()  # The GPU may still be reading the slots.
+                message[-1, FAILED] = 1
+            new = store.counters - reported
+            reported += new
+            message[-1, HITS : BYTES_READ + 1] = new.hits, new.misses, *divmod(new.bytes_read, 1 << 20)
+            if link.all_sum(message)[-1, FAILED]:
+                return

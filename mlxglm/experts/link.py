@@ -1,0 +1,71 @@
+"""Sums between Macs over `mx.distributed`'s ring, with the deadlines that it lacks."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxglm.errors import PeerError
+
+T = TypeVar("T")
+
+PROTOCOL = 1
+DEADLINE_SECONDS = 30.0
+START_SECONDS = 120.0  # to connect, and again to load
+
+
+class Link:
+    """Collectives run on one thread of their own, on its CPU stream, so no GPU work ever waits for the network.
+
+    After a failure that thread may hang for ever, so the process must end through `os._exit`.
+    """
+
+    def __init__(self, identity: str) -> None:
+        """Joins the ring that `mlx.launch` describes, and checks that every rank has the checkpoint `identity`."""
+        self.failure: PeerError | None = None
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        threading.Thread(target=self._serve, name="mlxglm-link", daemon=True).start()
+        self._group = self._call(partial(mx.distributed.init, strict=True, backend="ring"), START_SECONDS)
+        self.rank, self.size = self._group.rank(), self._group.size()
+
+        claims = np.zeros((self.size, 33), np.int32)
+        claims[self.rank] = [PROTOCOL, *bytes.fromhex(identity)]
+        claims = self.all_sum(claims, START_SECONDS)
+        if odd := [rank for rank in range(self.size) if (claims[rank] != claims[0]).any()]:
+            raise PeerError(
+                f"Rank {odd[0]} and rank 0 have different checkpoints or versions of mlxglm. "
+                "Give every Mac the same version and the same shards, the indexer's too."
+            )
+
+    def all_sum(self, values: NDArray[Any], seconds: float | None = None) -> NDArray[Any]:
+        def collective() -> NDArray[Any]:
+            return np.array(mx.distributed.all_sum(mx.array(values), group=self._group, stream=mx.cpu))
+
+        return self._call(collective, seconds or DEADLINE_SECONDS)
+
+    def _call(self, function: Callable[[], T], seconds: float) -> T:
+        if self.failure is None:  # The call after a failed one would hang.
+            result: Future[T] = Future()
+            self._calls.put((function, result))
+            try:
+                return result.result(seconds)
+            except TimeoutError:
+                cause = f"has been silent for {seconds:.0f} s"
+            except Exception as error:
+                cause = f"cannot be reached ({error})"
+            self.failure = PeerError(f"Another Mac {cause}. Check it and the cable, then launch all ranks again.")
+        raise self.failure
+
+    def _serve(self) -> None:
+        while True:
+            function, result = self._calls.get()
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)

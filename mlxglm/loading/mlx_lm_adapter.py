@@ -1,0 +1,90 @@
+"""`mlxglm.load`: the model and tokenizer in the shapes that mlx-lm and other MLX apps expect."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.checkpoint.locate import locate
+from mlxglm.errors import RequestError
+from mlxglm.loading.build import load_model
+from mlxglm.model.cache import LatentCache
+from mlxglm.model.glm import Glm
+from mlxglm.plan.settings import Settings, parse_size, parse_switch
+
+
+class PromptCache:
+    """All layers' cache as the single entry of mlx-lm's list."""
+
+    def __init__(self, latents: LatentCache) -> None:
+        self.latents = latents
+
+    @property
+    def state(self) -> list[mx.array]:
+        return list(self.latents.tables.values())
+
+    @property
+    def offset(self) -> int:
+        return self.latents.length
+
+    def is_trimmable(self) -> bool:
+        return True
+
+    def trim(self, count: int) -> int:
+        count = min(count, self.latents.length)
+        self.latents.length -= count
+        return count
+
+
+class Model:
+    """Call it only on the thread that loaded it."""
+
+    def __init__(self, glm: Glm) -> None:
+        self._glm = glm
+
+    def make_cache(self) -> list[PromptCache]:
+        return [PromptCache(self._glm.make_cache())]
+
+    def __call__(self, tokens: mx.array, cache: Sequence[PromptCache] | None = None) -> mx.array:
+        """[1, tokens] -> logits [1, tokens, vocab]. With a cache, the tokens continue what it holds."""
+        if tokens.ndim != 2 or tokens.shape[0] != 1 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
+            raise RequestError(f"The model takes token ids of shape [1, tokens], not {tokens.dtype} {tokens.shape}.")
+        ids: list[int] = tokens[0].tolist()  # type: ignore[assignment]
+        if not 0 <= min(ids) <= max(ids) < self._glm.config.vocab:
+            raise RequestError(f"Token ids must be from 0 to {self._glm.config.vocab - 1}.")
+        return self._glm.logits(ids, (cache or self.make_cache())[0].latents)[None]
+
+
+def load(
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    memory_budget: str | int | None = None,
+    context_length: int | None = None,
+    mtp: str | bool = "auto",
+    expert_slots: int | None = None,
+    backend: str = "auto",
+    kv_dtype: str = "float16",
+    attention: str = "auto",
+) -> tuple[Model, Any]:
+    """A model and tokenizer that work with `mlx_lm.generate`, from a folder, a downloaded Hub id, or "demo".
+
+    mlx-lm's loop cannot use an MTP head, so "auto" spends that memory on experts. "on" checks and loads the head.
+    """
+    mtp = parse_switch(mtp)
+    settings = Settings(
+        memory_budget=None if memory_budget is None else parse_size(memory_budget, "memory_budget"),
+        context_length=context_length,
+        mtp="off" if mtp == "auto" else mtp,
+        expert_slots=expert_slots,
+        backend=backend,
+        kv_dtype=kv_dtype,
+        attention=attention,
+    )
+    folder = locate(os.fspath(path_or_hub_id))
+    chat = ChatTokenizer(folder)
+    model = Model(load_model(folder, settings).model)
+    from mlxglm.loading.mlx_lm_tokenizer import Tokenizer  # Only now, since importing mlx-lm takes seconds.
+
+    return model, Tokenizer(folder, chat)
