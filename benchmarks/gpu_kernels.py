@@ -78,9 +78,10 @@ def time_experts(graphs: dict[str, Any]) -> None:
     one_row = cases.Mlps(8, 1, "int4-g64")
     sets = input_sets(one_row)
     nbytes = sum(words.nbytes for words in sets[0][1:])
-    source = torch.randint(256, (2**30,), dtype=torch.uint8, device="cuda")
+    source = torch.randn(2**28, device="cuda")
     contenders: dict[str, Sequence[Call]] = {
-        "copy": [partial(torch.empty_like(source).copy_, source)],
+        # In a graph `copy_` goes to the copy engine, whose lower rate would flatter the kernels.
+        "copy": [partial(torch.neg, source, out=torch.empty_like(source))],
         "PyTorch": [_torch_experts(one_row) for _ in sets],
     }
     for tokens in (1, 2, 4, 8):

@@ -15,13 +15,3 @@ METAL_FUNC float4 load_four(const device half* values) {
 METAL_FUNC float add_products(float4 a, float4 b, float sum) {
   return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
-
-// The sum over each run of LANES neighbouring lanes, given to all of them. The whole SIMD group must call this.
-template <int LANES>
-METAL_FUNC float sum_over_lanes(float value) {
-  UNROLL
-  for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    value += simd_shuffle_xor(value, ushort(distance));
-  }
-  return value;
-}

@@ -1,17 +1,15 @@
-// y = silu(gate x) * up x for each task's rows of x [any, COLS] -> y [tasks * TOKENS, ROWS].
-// table, for each task: the offsets of gate's codes and scales, those of up's, then TOKENS rows of x.
-// The first half of a threadgroup multiplies by gate and the second by up, so their encodings are free to differ.
+// y = silu(gate x) * up x for each task's rows of x [any, COLS] -> y [tasks * TOKENS, ROWS]. TILE divides ROWS.
+// table: the bits of 2^23, then for each task the offsets of gate's codes and scales, those of up's, and its rows of x.
+// Even SIMD groups multiply by gate, and the next one by the same rows of up.
 
-constexpr int SIDE = THREADS / 2;  // whole SIMD groups
-constexpr int TILES = SIDE / LANES;
-threadgroup float ups[TILES * TILE * TOKENS];
+constexpr uint SUMS = TILE * TOKENS;
+threadgroup float4 staged[TOKENS * DEPTH * 32 * PIECE_STRIDE];
+threadgroup float products[THREADS / 32 * SUMS];
 
+const uint index = thread_index_in_threadgroup;
 const uint task = threadgroup_position_in_grid.y;
-const bool is_up = thread_index_in_threadgroup >= SIDE;
-const int lane = int(thread_index_in_threadgroup % LANES);
-const int tile = int(thread_index_in_threadgroup % SIDE / LANES);
-const int row = (int(threadgroup_position_in_grid.x) * TILES + tile) * TILE;
-const device uint* entry = table + (4 + TOKENS) * task;
+const uint row = (threadgroup_position_in_grid.x * (THREADS / 64) + index / 64) * TILE;
+const device uint* entry = table + 1 + (4 + TOKENS) * task;
 
 size_t starts[TOKENS];
 UNROLL
@@ -19,28 +17,24 @@ for (int t = 0; t < TOKENS; t++) {
   starts[t] = size_t(entry[4 + t]) * COLS;
 }
 
-// Lanes past the last row repeat it, since all must take part in the sums.
-float sums[TILE * TOKENS];
-if (is_up) {
-  multiply_rows<UP_BITS, UP_GROUP, UP_SIGNED, COLS, TOKENS, TILE, LANES, DEPTH>(
-      WORDS_OF(task), entry + 2, min(row, ROWS - TILE), lane, x, starts, sums);
-  if (lane == 0) {
-    UNROLL
-    for (int i = 0; i < TILE * TOKENS; i++) {
-      ups[tile * TILE * TOKENS + i] = sums[i];
-    }
+// SIMD groups past the last row repeat it, since all must reach the barriers.
+float sums[SUMS];
+multiply_rows<BITS, GROUP, SIGNED, COLS, TOKENS, TILE, DEPTH>(
+    WORDS_OF(task), entry + index / 32 % 2 * 2, min(row, uint(ROWS - TILE)), x, starts, staged, index, table[0], sums);
+
+if (index % 32 == 0) {
+  UNROLL
+  for (uint i = 0; i < SUMS; i++) {
+    products[index / 32 * SUMS + i] = sums[i];
   }
-} else {
-  multiply_rows<BITS, GROUP, SIGNED, COLS, TOKENS, TILE, LANES, DEPTH>(
-      WORDS_OF(task), entry, min(row, ROWS - TILE), lane, x, starts, sums);
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
-if (!is_up && lane == 0 && row < ROWS) {
-  UNROLL
-  for (int i = 0; i < TILE * TOKENS; i++) {
-    const float decay = exp(-fabs(sums[i]));  // never overflows
-    const float sigmoid = (sums[i] < 0.0f ? decay : 1.0f) / (1.0f + decay);
-    y[(task * TOKENS + i % TOKENS) * ROWS + row + i / TOKENS] = sums[i] * sigmoid * ups[tile * TILE * TOKENS + i];
-  }
+const uint own = index % 64;
+if (own < SUMS && row < ROWS) {
+  const float gate = products[index / 64 * 2 * SUMS + own];
+  const float up = products[(index / 64 * 2 + 1) * SUMS + own];
+  const float decay = exp(-fabs(gate));  // never overflows
+  const float sigmoid = (gate < 0.0f ? decay : 1.0f) / (1.0f + decay);
+  y[(task * TOKENS + own % TOKENS) * ROWS + row + own / TOKENS] = gate * sigmoid * up;
 }

@@ -3,7 +3,8 @@
 // LANES lanes share TILE keys and divide the heads among them, so each value that a lane loads is used several times.
 
 constexpr int OWN_HEADS = HEADS / LANES;
-threadgroup float4 query[DIM / 4 * HEADS];  // [DIM / 4, HEADS]: neighbouring lanes read neighbouring addresses
+constexpr int FOURS = DIM / 4;
+threadgroup float4 query[HEADS * (FOURS + 1)];  // the gap after each head spreads the lanes over the memory's banks
 
 const int positions = keys_shape[0];
 const int token = int(threadgroup_position_in_grid.y);
@@ -11,8 +12,8 @@ const int own_position = positions - q_shape[0] + token;
 const int lane = int(thread_position_in_grid.x % LANES);
 const int first = int(thread_position_in_grid.x / LANES) * TILE;
 
-for (int i = int(thread_index_in_threadgroup); i < DIM / 4 * HEADS; i += THREADS) {
-  query[i] = load_four(q + (token * HEADS + i % HEADS) * DIM + i / HEADS * 4);
+for (int i = int(thread_index_in_threadgroup); i < HEADS * FOURS; i += THREADS) {
+  query[i + i / FOURS] = load_four(q + token * HEADS * DIM + 4 * i);
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -28,21 +29,21 @@ for (int k = 0; k < TILE; k++) {
   }
 }
 
-for (int d = 0; d < DIM / 4; d += DEPTH) {
-  float4 key[DEPTH][TILE];
+for (int d = 0; d < FOURS; d += 2) {
+  float4 low[TILE];
+  float4 high[TILE];
   UNROLL
-  for (int i = 0; i < DEPTH * TILE; i++) {
-    key[i % DEPTH][i / DEPTH] = load_four(keys + starts[i / DEPTH] + 4 * (d + i % DEPTH));
+  for (int k = 0; k < TILE; k++) {
+    low[k] = load_four(keys + starts[k] + 4 * d);
+    high[k] = load_four(keys + starts[k] + 4 * d + 4);
   }
   UNROLL
-  for (int i = 0; i < DEPTH; i++) {
+  for (int h = 0; h < OWN_HEADS; h++) {
+    const float4 head_low = query[(h * LANES + lane) * (FOURS + 1) + d];
+    const float4 head_high = query[(h * LANES + lane) * (FOURS + 1) + d + 1];
     UNROLL
-    for (int h = 0; h < OWN_HEADS; h++) {
-      const float4 head = query[(d + i) * HEADS + h * LANES + lane];
-      UNROLL
-      for (int k = 0; k < TILE; k++) {
-        dots[k][h] = add_products(head, key[i][k], dots[k][h]);
-      }
+    for (int k = 0; k < TILE; k++) {
+      dots[k][h] = add_products(head_high, high[k], add_products(head_low, low[k], dots[k][h]));
     }
   }
 }
@@ -54,7 +55,10 @@ for (int k = 0; k < TILE; k++) {
   for (int h = 0; h < OWN_HEADS; h++) {
     score = fma(weights[token * HEADS + h * LANES + lane], max(dots[k][h], 0.0f), score);
   }
-  score = sum_over_lanes<LANES>(score);
+  UNROLL
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    score += simd_shuffle_xor(score, ushort(distance));
+  }
   if (lane == 0 && first + k < positions) {
     scores[size_t(token) * positions + first + k] = first + k <= own_position ? score : -INFINITY;
   }

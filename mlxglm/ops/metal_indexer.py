@@ -1,27 +1,25 @@
 """Launches of the indexer's kernels. Lengths are never template arguments, or Metal would compile at every token."""
 
-from math import gcd
-
 import mlx.core as mx
 
 from mlxglm.ops.metal_sources import load_kernel
 
 MAX_QUERIES = 8  # more are a matrix product, which MLX does better
-MAX_QUERY_VALUES = 8192  # float32 in 32 KB of threadgroup memory
-SCORE_THREADS = 128
-SCORE_LANES = 4
-SCORE_TILE = 4
-SCORE_DEPTH = 2
+THREADGROUP_BYTES = 32768
+SCORE_THREADS = 256
+SCORE_LANES = 8  # that share a key
+SCORE_TILE = 4  # keys for each lane
 
 DIGITS = 256  # also the threads of a threadgroup; this and RECORD are as in radix.h
 RECORD = DIGITS + 3
 MAX_CHUNKS = 32
-RADIX_TILE = 4
+RADIX_TILE = 8  # scores that a thread loads at once
 ENOUGH_THREADGROUPS = 256
 
 
 def fits(tokens: int, heads: int, dim: int) -> bool:
-    return tokens <= MAX_QUERIES and heads % SCORE_LANES == 0 and dim % 4 == 0 and heads * dim <= MAX_QUERY_VALUES
+    query_bytes = 4 * heads * (dim + 4)
+    return tokens <= MAX_QUERIES and heads % SCORE_LANES == 0 and dim % 8 == 0 and query_bytes <= THREADGROUP_BYTES
 
 
 class Indexer:
@@ -44,7 +42,6 @@ class Indexer:
                 ("TILE", SCORE_TILE),
                 ("LANES", SCORE_LANES),
                 ("THREADS", SCORE_THREADS),
-                ("DEPTH", gcd(dim // 4, SCORE_DEPTH)),
             ],
             grid=(-(-positions // keys_per_group) * SCORE_THREADS, tokens, 1),
             threadgroup=(SCORE_THREADS, 1, 1),

@@ -8,16 +8,16 @@ from typing import Any
 import mlx.core as mx
 
 from mlxglm.checkpoint.encodings import Encoding
+from mlxglm.checkpoint.layout import Placement
 from mlxglm.ops.metal_sources import load_kernel
 from mlxglm.ops.protocol import Packed, Task
 
 MAX_TOKENS = 8
 MAX_TASKS = 8
-THREADS = 128
-LANES = 16
-TILE = 4
-DEPTH = 2
-PADDING = (0,) * 8  # MLX would pass a table of fewer than 8 entries in another address space
+THREADS = 128  # as in matvec.h, which also says why the table starts with the bits of 2^23
+TWO_TO_23 = 0x4B000000
+TILE = 4  # rows of the matrix for each SIMD group
+PADDING = (0,) * 5  # MLX would pass a table of fewer than 8 entries in another address space
 
 
 @cache
@@ -36,48 +36,55 @@ class Matvec:
     def linear(self, x: mx.array, w: Packed) -> mx.array:
         rows, cols, encoding, offsets = w.placement
         inputs = [x, _linear_table(offsets), *[w.words] * MAX_TASKS]
-        return self._down(inputs=inputs, **_plan(1, x.shape[0], rows, cols, encoding))[0]
+        return self._down(inputs=inputs, **_plan(1, x.shape[0], rows, cols, encoding, 1))[0]
 
     def mlps(self, x: mx.array, tasks: Sequence[Task]) -> mx.array:
         """Up to MAX_TASKS tasks that are alike in row count, shapes and encodings."""
-        buffers = []
-        first: list[int] = []
-        second: list[int] = []
-        for (words, gate, up, down), rows in tasks:
-            buffers.append(words)
-            first += (*gate.offsets, *up.offsets, *rows)
-            second += down.offsets
-        buffers += [words] * (MAX_TASKS - len(tasks))
-        plan = _plan(len(tasks), len(rows), gate.rows, gate.cols, gate.encoding, up.encoding)
-        (hidden,) = self._gate_up(inputs=[x, _table(first), *buffers], **plan)
-        plan = _plan(len(tasks), len(rows), down.rows, down.cols, down.encoding)
-        return self._down(inputs=[hidden, _table(second), *buffers], **plan)[0]
+        buffers, gates, ups, downs = zip(*[task.mlp for task in tasks], strict=True)
+        buffers += buffers[:1] * (MAX_TASKS - len(tasks))
+        rows, cols, encoding, _ = gates[0]
+        if ups[0].encoding == encoding:
+            entries: list[int] = []
+            for (_, gate, up, _), chosen in tasks:
+                entries += (*gate.offsets, *up.offsets, *chosen)
+            plan = _plan(len(tasks), len(tasks[0].rows), rows, cols, encoding, 2)
+            (hidden,) = self._gate_up(inputs=[x, _table(entries), *buffers], **plan)
+        else:
+            x = x[mx.array([row for task in tasks for row in task.rows])]
+            gated = self._products(x, buffers, gates)
+            hidden = gated * mx.sigmoid(gated) * self._products(x, buffers, ups)
+        return self._products(hidden, buffers, downs)
+
+    def _products(self, x: mx.array, buffers: Sequence[mx.array], matrices: Sequence[Placement]) -> mx.array:
+        """Each matrix takes an equal run of the rows of x."""
+        rows, cols, encoding, _ = matrices[0]
+        table = _table([offset for matrix in matrices for offset in matrix.offsets])
+        plan = _plan(len(matrices), x.shape[0] // len(matrices), rows, cols, encoding, 1)
+        return self._down(inputs=[x, table, *buffers], **plan)[0]
 
 
 def _table(entries: Sequence[int]) -> mx.array:
-    return mx.array([*entries, *PADDING], mx.uint32)
+    return mx.array([TWO_TO_23, *entries, *PADDING], mx.uint32)
 
 
 _linear_table = lru_cache(maxsize=4096)(_table)
 
 
 @cache
-def _plan(tasks: int, tokens: int, rows: int, cols: int, *encodings: Encoding) -> dict[str, Any]:
-    """A launch's arguments, for one matrix or for gate and up."""
+def _plan(tasks: int, tokens: int, rows: int, cols: int, encoding: Encoding, matrices: int) -> dict[str, Any]:
+    """The arguments of a launch that multiplies by one matrix for each task, or by two: gate and up."""
     tile = gcd(rows, TILE)
-    rows_per_group = THREADS // len(encodings) // LANES * tile
-    depth = gcd(cols // 16 // LANES, DEPTH) if cols % (16 * LANES) == 0 else 1
+    rows_per_group = THREADS // 32 // matrices * tile
     template = {
+        "BITS": encoding.bits,
+        "GROUP": encoding.group,
+        "SIGNED": int(encoding.signed),
         "ROWS": rows,
         "COLS": cols,
         "TOKENS": tokens,
         "TILE": tile,
-        "LANES": LANES,
-        "THREADS": THREADS,
-        "DEPTH": depth,
+        "DEPTH": 2 if tokens <= 2 and cols > 512 else 1,  # more loads in flight, where registers and the row allow
     }
-    for prefix, (_, bits, group, _, signed) in zip(("", "UP_"), encodings, strict=False):
-        template |= {f"{prefix}BITS": bits, f"{prefix}GROUP": group, f"{prefix}SIGNED": int(signed)}
     return {
         "template": list(template.items()),
         "grid": (-(-rows // rows_per_group) * THREADS, tasks, 1),

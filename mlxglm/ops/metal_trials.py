@@ -26,8 +26,8 @@ def checks(operation: str) -> list[Trial]:
     if operation == "mlps":
         return [
             mlps_trial([1] * 8 + [8], 272, 80, [INT4_G64] * 3),
-            mlps_trial([2, 2], 272, 80, [INT4_ROW, INT8_SIGNED, INT4_ROW]),
-            mlps_trial([1], 272, 80, [INT8_SIGNED, INT8_FLIPPED, INT8_SIGNED]),
+            mlps_trial([2, 2], 272, 80, [INT4_ROW, INT4_ROW, INT8_FLIPPED]),
+            mlps_trial([1], 272, 80, [INT8_SIGNED] * 3),
         ]
     return [select_trial(2, 2600, dtype) for dtype in (mx.float16, mx.float32)]
 

@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ def checked_metal_ops() -> MetalOps:
                 "The Metal kernel %s failed its self-check, so stock MLX does its work: %s. "
                 "Please report this, with the output of `mlxglm doctor`.",
                 name,
-                report.error,
+                str(report.error).partition("\n")[0],
             )
             continue
         timings[name] = report.seconds, report.stock_seconds
@@ -115,7 +116,7 @@ def _time(ops: Ops, operation: str) -> tuple[float, float]:
 
 
 def _timings_path() -> Path:
-    key = f"{mx.device_info()['device_name']} {mx.__version__} {metal_sources.fingerprint()}"
+    key = f"{mx.device_info()['device_name']} {version('mlx')} {metal_sources.fingerprint()}"
     return platformdirs.user_cache_path("mlxglm") / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 

@@ -52,7 +52,7 @@ class Program:
             self._steps.append((_compile(launch.source), launch.threadgroups, launch.threadgroup, buffers))
 
     def __call__(self) -> None:
-        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
             for kernel, blocks, threads, buffers in self._steps:
                 kernel(blocks, threads, tuple(np.uint64(buffer.data_ptr()) for buffer in buffers))
 

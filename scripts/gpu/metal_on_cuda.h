@@ -39,6 +39,11 @@ METAL_FUNC uint popcount(uint bits) { return __popc(bits); }
 METAL_FUNC uint ctz(uint bits) { return __clz(__brev(bits)); }
 METAL_FUNC float simd_shuffle_xor(float value, ushort mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+METAL_FUNC float simd_sum(float value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += simd_shuffle_xor(value, distance);
+  return value;
+}
+
 METAL_FUNC uint simd_prefix_exclusive_sum(uint value) {
   uint sum = value;
   for (uint distance = 1; distance < 32; distance *= 2) {

@@ -65,6 +65,15 @@ METAL_FUNC float simd_shuffle_xor(float value, ushort mask, int line = __builtin
   return as_type<float>(exchange(as_type<uint>(value), line)[lane_in_simdgroup() ^ mask]);
 }
 
+METAL_FUNC float simd_sum(float value, int line = __builtin_LINE()) {
+  const uint* values = exchange(as_type<uint>(value), line);
+  float sum = 0.0f;
+  for (uint lane = 0; lane < 32; lane++) {
+    sum += __builtin_bit_cast(float, values[lane]);
+  }
+  return sum;
+}
+
 METAL_FUNC uint simd_prefix_exclusive_sum(uint value, int line = __builtin_LINE()) {
   const uint* values = exchange(value, line);
   uint sum = 0;
@@ -79,9 +88,9 @@ METAL_FUNC void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) { wa
 
 struct atomic_uint { uint hidden; };
 enum memory_order { memory_order_relaxed };
-METAL_FUNC void atomic_store_explicit(threadgroup atomic_uint* at, uint value, memory_order) { at->hidden = value; }
-METAL_FUNC uint atomic_load_explicit(threadgroup atomic_uint* at, memory_order) { return at->hidden; }
-METAL_FUNC void atomic_fetch_add_explicit(threadgroup atomic_uint* at, uint value, memory_order) { at->hidden += value; }
+METAL_FUNC void atomic_store_explicit(threadgroup atomic_uint* a, uint value, memory_order) { a->hidden = value; }
+METAL_FUNC uint atomic_load_explicit(threadgroup atomic_uint* a, memory_order) { return a->hidden; }
+METAL_FUNC void atomic_fetch_add_explicit(threadgroup atomic_uint* a, uint value, memory_order) { a->hidden += value; }
 
 // Words that Metal keeps for itself, which C++ would take as names.
 #pragma GCC poison kernel vertex fragment ray_data object_data threadgroup_imageblock double

@@ -12,7 +12,7 @@ TOP_K_LAUNCHES = {"count_digits": 4, "emit_positions": 1}
 
 @pytest.mark.parametrize(
     ("tokens", "positions", "heads", "dim", "dtype"),
-    [(1, 515, 32, 128, mx.float16), (8, 131, 8, 32, mx.float32), (1, 3, 4, 4, mx.float16), (2, 9, 64, 128, mx.float32)],
+    [(1, 515, 32, 128, mx.float16), (8, 131, 8, 32, mx.float32), (1, 3, 8, 8, mx.float16), (2, 9, 56, 128, mx.float32)],
 )
 def test_scores(metal, tokens, positions, heads, dim, dtype):
     rng = np.random.default_rng(0)

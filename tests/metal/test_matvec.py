@@ -63,13 +63,18 @@ def test_every_weight_is_decoded_exactly(metal, encoding):
         ([1] * 11, 128, 64, [INT4_ROW] * 3, 2),
         ([1, 1, 2, 5, 8, 8], 144, 80, [INT4_G64] * 3, 4),
         ([3, 3], 48, 16, [INT8_SIGNED] * 3, 1),
-        ([4], 272, 112, [int4(96), INT8_SIGNED, INT4_ROW], 1),
-        ([7], 80, 272, [INT8_FLIPPED, int4(32), INT8_FLIPPED], 1),
+        ([4], 1040, 112, [int4(96), int4(96), INT8_SIGNED], 1),
+        ([7], 80, 272, [INT8_FLIPPED, INT8_FLIPPED, int4(32)], 1),
     ],
 )
 def test_mlps(metal, row_counts, hidden, width, encodings, launches):
     assert_matches_reference(mlps_trial(row_counts, hidden, width, encodings))
     assert metal.launches == {"gate_up": launches, "down": launches}
+
+
+def test_gate_and_up_in_different_encodings(metal):
+    assert_matches_reference(mlps_trial([2, 2, 2], 272, 112, [int4(96), INT8_SIGNED, INT4_ROW]))
+    assert metal.launches == {"down": 3}
 
 
 def test_tasks_of_other_shapes_and_encodings_get_their_own_launch(metal):

@@ -1,0 +1,38 @@
+"""The kernels in the model's own forward pass, against transformers."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from mlxglm.loading.build import load_model
+from mlxglm.ops.metal import MetalOps
+from mlxglm.ops.reference import ReferenceOps
+from mlxglm.plan.settings import Settings
+from tests.expected import arrays, feed
+from tests.paths import CHECKPOINTS
+
+
+def metal_model(fixture):
+    settings = Settings(kv_dtype="float32", backend="reference", mtp="off")
+    return load_model(CHECKPOINTS[fixture], settings, ops=MetalOps()).model
+
+
+@pytest.mark.parametrize("fixture", CHECKPOINTS)
+def test_short_logits(metal, monkeypatch, fixture):
+    monkeypatch.setattr(ReferenceOps, "mlps", lambda *_: pytest.fail("An MLP went to stock MLX."))
+    expected = arrays(fixture)
+    logits = feed(metal_model(fixture), expected["short_ids"], 8)
+    np.testing.assert_allclose(logits, expected["short_logits"], atol=1e-3, rtol=0)
+    assert metal.launches["down"] > metal.launches["gate_up"] > 0
+
+
+def test_sparse_attention(metal):
+    expected, model = arrays("mini-g64"), metal_model("mini-g64")
+    ids, cache = expected["long_ids"].tolist(), model.make_cache()
+    ends = [0, 96, 104, 105]  # MLX scores the first piece's queries, and our kernel those of the others
+    logits = np.concatenate([np.array(model.logits(ids[a:b], cache)) for a, b in pairwise(ends)])
+    top = np.take_along_axis(logits, expected["long_top_ids"][:105], axis=1)
+    np.testing.assert_allclose(top, expected["long_top_logits"][:105], atol=1e-3, rtol=0)
+    assert expected["long_dense_change"][96:105].max() > 0.1
+    assert (metal.launches["index_scores"], metal.launches["emit_positions"]) == (2 * 3, 3 * 3)

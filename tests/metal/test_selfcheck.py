@@ -1,0 +1,138 @@
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxglm.ops import metal_sources, metal_trials, selfcheck
+from mlxglm.ops.metal import KERNELS, MetalOps
+from mlxglm.ops.reference import ReferenceOps
+from mlxglm.ops.selfcheck import checked_metal_ops, examine
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / name)
+    return tmp_path / "mlxglm"
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Stands in for the clock: `linear` is slower than stock MLX and the rest are faster. Lists what was timed."""
+    operations = []
+
+    def time(ops, operation):
+        operations.append(operation)
+        return (3.0 if operation == "linear" else 1.0), 2.0
+
+    monkeypatch.setattr(selfcheck, "_time", time)
+    return operations
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setattr(metal_trials, "checks", lambda operation: [])
+
+
+def test_every_kernel_passes(metal, timed):
+    reports = examine(MetalOps([]))
+    assert [(report.name, report.error) for report in reports] == [(name, None) for name in KERNELS]
+    assert set(metal.launches) == {path.stem for path in metal_sources.FOLDER.glob("*.metal")}
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "old", "new"),
+    [
+        ("mlps", "gate_up", "const float up", "not Metal"),
+        ("mlps", "gate_up", "0x80808080u", "0x00808080u"),
+        ("index_scores", "index_scores", "max(dots[k][h], 0.0f)", "dots[k][h]"),
+        ("top_k", "emit_positions", "= int(first + i)", "= int(first + i + (tied == 1 ? 1u : 0u))"),
+    ],
+)
+def test_a_faulty_kernel_is_replaced_with_one_warning(metal, timed, caplog, monkeypatch, name, source, old, new):
+    operation, checks = selfcheck.OPERATIONS[name], metal_trials.checks
+    monkeypatch.setattr(metal_trials, "checks", lambda asked: checks(asked) if asked == operation else [])
+    metal.plant(source, old, new)
+    ops = checked_metal_ops()
+    assert ops.kernels == set(KERNELS) - {name, "linear"}
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and name in record.message and "\n" not in record.message
+
+    metal.launches.clear()
+    trial = checks(operation)[0]
+    np.testing.assert_allclose(trial(ops), trial(ReferenceOps()), atol=1e-5)
+    assert source not in metal.launches
+
+
+def test_the_faster_is_chosen_and_remembered(timed, unchecked, cache_folder, caplog):
+    assert checked_metal_ops().kernels == checked_metal_ops().kernels == set(KERNELS) - {"linear"}
+    assert len(timed) == len(KERNELS)
+    assert [path.suffix for path in cache_folder.iterdir()] == [".json"]
+    assert not caplog.records
+
+
+def test_remembered_timings_do_not_skip_the_check(timed, unchecked, monkeypatch):
+    assert checked_metal_ops().kernels
+    monkeypatch.setattr(selfcheck, "_disagreements", lambda *_: iter(["wrong"]))
+    assert not checked_metal_ops().kernels
+
+
+@pytest.mark.parametrize(
+    ("target", "changed"),
+    [
+        ("mlxglm.ops.metal_sources.fingerprint", "other sources"),
+        ("mlxglm.ops.selfcheck.version", "another MLX"),
+        ("mlx.core.device_info", {"device_name": "another chip"}),
+    ],
+)
+def test_timings_belong_to_one_setup(timed, unchecked, monkeypatch, target, changed):
+    checked_metal_ops()
+    monkeypatch.setattr(target, lambda *_: changed)
+    checked_metal_ops()
+    assert len(timed) == 2 * len(KERNELS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff",
+        b"[]",
+        b'{"version": 1, "seconds": 3}',
+        b'{"version": 1, "seconds": {"mlps": [1, null]}}',
+        b'{"version": 0, "seconds": {"mlps": [9, 1]}}',
+    ],
+)
+def test_an_unusable_file_is_replaced(timed, unchecked, cache_folder, content):
+    checked_metal_ops()
+    (path,) = cache_folder.iterdir()
+    path.write_bytes(content)
+    assert "mlps" in checked_metal_ops().kernels
+    assert json.loads(path.read_text())["seconds"]["mlps"] == [1.0, 2.0]
+
+
+def test_an_unwritable_folder_only_means_timing_again(timed, unchecked, cache_folder):
+    cache_folder.write_text("a file in the folder's place")
+    assert checked_metal_ops().kernels == checked_metal_ops().kernels == set(KERNELS) - {"linear"}
+    assert len(timed) == 2 * len(KERNELS)
+
+
+def test_examining_another_back_end(monkeypatch):
+    class Broken(ReferenceOps):
+        def mlps(self, x, tasks):
+            return super().mlps(x, tasks) * mx.nan
+
+        def select(self, *arguments):
+            raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr(selfcheck, "TIMING_SECONDS", 0)
+    linear, mlps, select = examine(Broken())
+    assert (linear.name, linear.error) == ("linear", None)
+    assert isinstance(linear.seconds, float) and isinstance(linear.stock_seconds, float)
+    assert mlps == ("mlps", "4,352 of 4,352 values differ from the reference", None, None)
+    assert select == ("select", "no such kernel", None, None)
+
+
+@pytest.mark.parametrize("operation", ["mlps", "select"])
+def test_the_timed_work_has_the_real_shapes(operation):
+    assert metal_trials.workload(operation)(ReferenceOps()).shape == {"mlps": (8, 6144), "select": (1, 2048)}[operation]
