@@ -1,0 +1,150 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from mlxglm.errors import RequestError
+from mlxglm.server.apis.exchange import Events, arguments_json, new_id
+from mlxglm.server.apis.fields import (
+    Effort,
+    Fields,
+    Generating,
+    TopLogprobs,
+    effort_thinks,
+    first_set,
+    template_effort,
+)
+from mlxglm.server.apis.openai import CompletionExchange, CompletionFields, read_tool_choice
+from mlxglm.server.choice import Delta, Logprob
+from mlxglm.server.task import Chat, Json
+
+
+class _TemplateOptions(Fields):
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    clear_thinking: bool | None = None
+
+
+class _Thinking(Fields):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    clear_thinking: bool | None = None
+
+
+class _Reasoning(Fields):
+    effort: Effort | None = None
+
+
+class _Body(CompletionFields):
+    unsupported: ClassVar = {
+        **Generating.unsupported,
+        "audio": [],
+        "continue_final_message": [False],
+        "echo": [False],
+        "function_call": ["none"],
+        "functions": [[]],
+        "modalities": [["text"]],
+        "store": [False],
+        "verbosity": ["medium"],
+        "web_search_options": [],
+    }
+
+    messages: list[Any]
+    tools: Sequence[Any] = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    add_generation_prompt: bool = True
+    # The ways to ask for thinking. For each option, the first that sets it wins.
+    chat_template_kwargs: _TemplateOptions = _TemplateOptions()
+    thinking: _Thinking = _Thinking()
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: _Reasoning = _Reasoning()
+
+    def chat(self) -> Chat:
+        options, effort = self.chat_template_kwargs, self.reasoning_effort or self.reasoning.effort
+        by_type = None if self.thinking.type is None else self.thinking.type != "disabled"
+        return Chat(
+            self.messages,
+            self.tools,
+            thinking=first_set(options.enable_thinking, by_type, self.enable_thinking, effort_thinks(effort)),
+            effort=options.reasoning_effort or template_effort(effort),
+            clear_thinking=first_set(options.clear_thinking, self.thinking.clear_thinking) is not False,
+            add_generation_prompt=self.add_generation_prompt,
+        )
+
+
+@dataclass
+class _Choice:
+    reasoning: list[str] = field(default_factory=list)
+    content: list[str] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    logprobs: list[Json] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def message(self) -> Json:
+        message: Json = {"role": "assistant", "content": "".join(self.content) or (None if self.calls else "")}
+        extras = {"reasoning_content": "".join(self.reasoning), "tool_calls": self.calls}
+        return message | {name: value for name, value in extras.items() if value}
+
+
+class ChatCompletion(CompletionExchange):
+    def __init__(self, body: Json, model_name: str) -> None:
+        fields = _Body.read(body)
+        if fields.top_logprobs and not fields.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        super().__init__(fields, new_id("chatcmpl-"), model_name, ("chat.completion", "chat.completion.chunk"))
+        self.task = replace(
+            fields.base_task(),
+            prompt=fields.chat(),
+            tool_choice=read_tool_choice(fields.tool_choice, fields.parallel_tool_calls),
+            top_logprobs=fields.top_logprobs if fields.logprobs else None,
+        )
+        self._choices = [_Choice() for _ in range(fields.n)]
+
+    def start(self) -> Events:
+        return [self.chunk(index, delta={"role": "assistant", "content": ""}) for index in range(len(self._choices))]
+
+    def add(self, delta: Delta) -> Events:
+        choice, reply = self._choices[delta.index], delta.reply
+        calls = [
+            {"id": new_id("call_"), "type": "function", "function": {"name": c.name, "arguments": arguments_json(c)}}
+            for c in reply.tool_calls
+        ]
+        numbered = [{"index": index, **call} for index, call in enumerate(calls, len(choice.calls))]
+        logprobs = [_entry(delta.logprob)] if delta.logprob else []
+        choice.reasoning.append(reply.reasoning)
+        choice.content.append(reply.content)
+        choice.calls += calls
+        choice.logprobs += logprobs
+        choice.finish_reason = delta.finish_reason
+
+        parts = {"reasoning_content": reply.reasoning, "content": reply.content, "tool_calls": numbered}
+        if (data := {name: value for name, value in parts.items() if value}) or logprobs:
+            yield self.chunk(delta.index, delta=data, logprobs={"content": logprobs} if logprobs else None)
+        if delta.finish_reason:
+            yield self.chunk(delta.index, delta={}, finish_reason=delta.finish_reason)
+
+    def keep_alive(self) -> Events:
+        return [self.chunk(index, delta={}) for index, choice in enumerate(self._choices) if not choice.finish_reason]
+
+    def choices(self) -> list[Json]:
+        return [
+            {
+                "index": index,
+                "message": choice.message(),
+                "logprobs": None if self.task.top_logprobs is None else {"content": choice.logprobs},
+                "finish_reason": choice.finish_reason,
+            }
+            for index, choice in enumerate(self._choices)
+        ]
+
+
+def _entry(logprob: Logprob) -> Json:
+    return {**_token(logprob), "top_logprobs": [_token(alternative) for alternative in logprob.alternatives]}
+
+
+def _token(logprob: Logprob) -> Json:
+    return {"token": logprob.text, "logprob": logprob.logprob, "bytes": list(logprob.token)}

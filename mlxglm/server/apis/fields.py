@@ -1,0 +1,134 @@
+"""Request fields that the APIs share, and how a body is checked against its fields."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from mlxglm.errors import RequestError
+from mlxglm.server.task import Json, Task
+
+MAX_CHOICES = 16
+MAX_TOP_LOGPROBS = 20
+
+TokenLimit = Annotated[int, Field(gt=0)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Fields(BaseModel):
+    """Types are never coerced, null means unset, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """Known fields that cannot be honoured, each with the values at which it asks for nothing."""
+
+    @classmethod
+    def read(cls, value: Any, where: str = "") -> Self:
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            problem = error.errors(include_url=False, include_input=False)[0]
+            path = (step for step in problem["loc"] if step != "[key]")
+            steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
+            param = (where + "".join(steps)).removeprefix(".")
+            if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+                param = f"{param}.{cause.param}".removeprefix(".")
+                raise RequestError(f"{param} {cause}", param, cause.code) from None
+            message = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+            raise RequestError(f"{param}: {message}.", param) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        for name, harmless in cls.unsupported.items():
+            if value.get(name) not in (None, *harmless):
+                raise RequestError("is not supported by this server. Leave it out.", name, "unsupported_parameter")
+        return {name: item for name, item in value.items() if item is not None}
+
+
+class Generating(Fields):
+    """The sampling fields. Every API takes all of them, whether or not its own reference has them."""
+
+    unsupported: ClassVar = {
+        "bad_words": [[]],
+        "best_of": [1],
+        "chat_template": [],
+        "grammar": [""],
+        "guided_choice": [],
+        "guided_grammar": [],
+        "guided_json": [],
+        "guided_regex": [],
+        "include_stop_str_in_output": [False],
+        "min_tokens": [0],
+        "mirostat": [0],
+        "prompt_logprobs": [],
+        "skip_special_tokens": [True],
+        "structured_outputs": [],
+        "truncate_prompt_tokens": [],
+        "typical_p": [1],
+        "use_beam_search": [False],
+        "xtc_probability": [0],
+    }
+
+    stream: bool = False
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def base_task(self) -> Task:
+        """A task with these fields and no prompt, for an adapter to complete."""
+        sampling = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": None if self.top_k is None else max(self.top_k, 0),
+            "min_p": self.min_p,
+            "seed": self.seed,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+        }
+        return Task(
+            prompt="",
+            stream=self.stream,
+            sampling={name: value for name, value in sampling.items() if value is not None},
+            stop_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+        )
+
+
+class Format(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json | None = Field(default=None, alias="schema")
+
+    def enforced_schema(self, param: str) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise RequestError(f"{param} has the type json_schema, but no schema.", param)
+        return self.json_schema
+
+
+def effort_thinks(effort: Effort | None) -> bool | None:
+    return None if effort is None else effort not in ("none", "minimal")
+
+
+def template_effort(effort: Effort | None) -> str | None:
+    """The template knows only `high` and the still higher default, which `low` would select if passed on."""
+    return "high" if effort in ("low", "medium", "high") else "max" if effort in ("xhigh", "max") else None
+
+
+def first_set(*flags: bool | None) -> bool | None:
+    return next((flag for flag in flags if flag is not None), None)

@@ -1,0 +1,109 @@
+"""What OpenAI's APIs have in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mlxglm.server.apis.errors import openai_error
+from mlxglm.server.apis.exchange import Events
+from mlxglm.server.apis.fields import MAX_CHOICES, Fields, Format, Generating, TokenLimit
+from mlxglm.server.failure import Failure
+from mlxglm.server.generation import Usage
+from mlxglm.server.task import Json, Task, ToolChoice
+
+
+def _flattened(value: Any) -> Any:
+    """Chat completions nest an object's fields under the name of its type, where Responses does not."""
+    if isinstance(value, dict) and isinstance(nested := value.get(str(value.get("type"))), dict):
+        return {**nested, "type": value["type"]}
+    return value
+
+
+class _Function(Fields):
+    name: str
+
+
+class _ToolChoice(Fields):
+    type: Literal["function", "allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Sequence[Annotated[_Function, BeforeValidator(_flattened)]] = ()
+
+
+class _Mode(Fields):
+    tool_choice: Literal["auto", "none", "required"]
+
+
+def read_tool_choice(value: Any, parallel: bool) -> ToolChoice:
+    if not isinstance(value, dict):
+        mode = _Mode.read({"tool_choice": value}).tool_choice
+        return ToolChoice(mode == "required", [] if mode == "none" else None, parallel)
+    choice = _ToolChoice.read(_flattened(value), "tool_choice")
+    if choice.type == "function":
+        return ToolChoice(True, [_Function.read(_flattened(value), "tool_choice").name], parallel=False)
+    return ToolChoice(choice.mode == "required", [tool.name for tool in choice.tools], parallel)
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class CompletionFields(Generating):
+    """The fields of both kinds of completion."""
+
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[Sequence[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = ()
+    response_format: Annotated[Format, BeforeValidator(_flattened)] = Format()
+    stream_options: _StreamOptions = _StreamOptions()
+
+    def base_task(self) -> Task:
+        return replace(
+            super().base_task(),
+            choices=self.n,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            stop=self.stop,
+            schema=self.response_format.enforced_schema("response_format"),
+        )
+
+
+class CompletionExchange(ABC):
+    """The envelope of both kinds of completion: chunks of choices, then usage, then `[DONE]`."""
+
+    def __init__(self, fields: CompletionFields, reply_id: str, model_name: str, objects: tuple[str, str]) -> None:
+        """`objects` names the whole answer and a chunk."""
+        head = {"id": reply_id, "created": int(time.time()), "model": model_name}
+        self._whole_head, self._chunk_head = ({**head, "object": name} for name in objects)
+        self._include_usage = fields.stream_options.include_usage
+
+    @abstractmethod
+    def choices(self) -> list[Json]:
+        """The choices of the whole answer."""
+
+    def chunk(self, index: int, **choice: Any) -> Json:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **choice}
+        return {**self._chunk_head, "choices": [choice], **({"usage": None} if self._include_usage else {})}
+
+    def end(self, usage: Usage) -> Events:
+        if self._include_usage:
+            yield {**self._chunk_head, "choices": [], "usage": _usage(usage)}
+        yield "[DONE]"
+
+    def fail(self, failure: Failure) -> Events:
+        return [openai_error(failure), "[DONE]"]
+
+    def whole(self, usage: Usage) -> Json:
+        return {**self._whole_head, "choices": self.choices(), "usage": _usage(usage)}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,134 @@
+"""OpenAI's Responses: the answer, as output items that are added, grow and are done."""
+
+import time
+from itertools import count
+from typing import Any
+
+from mlxglm.chat.parser import ToolCall
+from mlxglm.server.apis.exchange import Events, arguments_json, new_id
+from mlxglm.server.apis.responses_request import read_task
+from mlxglm.server.choice import Delta
+from mlxglm.server.failure import Failure
+from mlxglm.server.generation import Usage
+from mlxglm.server.task import Json
+
+# The request's fields that a response repeats, with their defaults.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+# For each item that holds text: the prefix of its id, its own fields, and those of its one part.
+_TEXT_ITEMS: dict[str, tuple[str, Json, Json]] = {
+    "reasoning": ("rs_", {"summary": []}, {"type": "reasoning_text"}),
+    "message": ("msg_", {"role": "assistant"}, {"type": "output_text", "annotations": [], "logprobs": []}),
+}
+
+
+class Response:
+    def __init__(self, body: Json, model_name: str) -> None:
+        self.task = read_task(body)
+        self._items: list[Json] = []
+        self._sequence = count()
+        self._reasoning_tokens = 0
+        self._response: Json = {
+            **{name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()},
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model_name,
+            "store": False,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+        }
+
+    def start(self) -> Events:
+        yield self._event("created", response=self._response)
+        yield from self.keep_alive()
+
+    def add(self, delta: Delta) -> Events:
+        if delta.reply.reasoning:
+            yield from self._grow("reasoning", delta.reply.reasoning)
+        if delta.reply.content:
+            yield from self._grow("message", delta.reply.content)
+        for call in delta.reply.tool_calls:
+            yield from self._add_call(call)
+        if delta.finish_reason:
+            cut = delta.finish_reason == "length"
+            self._response["status"] = "incomplete" if cut else "completed"
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"} if cut else None
+            yield from self._finish_item(self._response["status"])
+        elif self._items and self._items[-1]["type"] == "reasoning":
+            self._reasoning_tokens += 1
+
+    def keep_alive(self) -> Events:
+        yield self._event("in_progress", response=self._response)
+
+    def end(self, usage: Usage) -> Events:
+        yield self._event(self._response["status"], response=self.whole(usage))
+
+    def fail(self, failure: Failure) -> Events:
+        error = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": failure.message}
+        yield self._event("failed", response={**self._response, "status": "failed", "error": error})
+
+    def whole(self, usage: Usage) -> Json:
+        counts = {
+            "input_tokens": usage.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": usage.total_tokens,
+        }
+        return {**self._response, "usage": counts}
+
+    def _grow(self, kind: str, text: str) -> Events:
+        if not self._items or self._items[-1]["type"] != kind:
+            prefix, item_fields, part_fields = _TEXT_ITEMS[kind]
+            yield from self._add_item({"id": new_id(prefix), "type": kind, **item_fields, "content": []})
+            self._items[-1]["content"].append({**part_fields, "text": ""})
+            yield self._part_event("content_part.added", part=self._items[-1]["content"][0])
+        part = self._items[-1]["content"][0]
+        part["text"] += text
+        yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
+
+    def _add_call(self, call: ToolCall) -> Events:
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_"), "name": call.name}
+        yield from self._add_item({**item, "arguments": ""})
+        arguments = self._items[-1]["arguments"] = arguments_json(call)
+        yield self._item_event("function_call_arguments.delta", delta=arguments)
+        yield self._item_event("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield from self._finish_item("completed")
+
+    def _add_item(self, item: Json) -> Events:
+        yield from self._finish_item("completed")
+        self._items.append({**item, "status": "in_progress"})
+        yield self._item_event("output_item.added", item=self._items[-1])
+
+    def _finish_item(self, status: str) -> Events:
+        if not self._items or self._items[-1]["status"] != "in_progress":
+            return
+        item = self._items[-1]
+        for part in item.get("content", ()):
+            yield self._part_event(f"{part['type']}.done", text=part["text"], logprobs=[])
+            yield self._part_event("content_part.done", part=part)
+        item["status"] = status
+        yield self._item_event("output_item.done", item=item)
+
+    def _part_event(self, name: str, /, **fields: Any) -> Json:
+        return self._item_event(name, content_index=0, **fields)
+
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
+        return self._event(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _event(self, name: str, /, **fields: Any) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}

@@ -1,0 +1,176 @@
+"""The routes, and the way of a request through them."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.engine import Engine
+from mlxglm.errors import RequestError
+from mlxglm.server.apis.chat_completions import ChatCompletion
+from mlxglm.server.apis.completions import Completion
+from mlxglm.server.apis.errors import error_body
+from mlxglm.server.apis.exchange import Exchange
+from mlxglm.server.apis.messages import Message
+from mlxglm.server.apis.responses import Response
+from mlxglm.server.body import MAX_BYTES, parse_body
+from mlxglm.server.failure import Failure, explain
+from mlxglm.server.generation import Generation
+from mlxglm.server.guard import Guard
+from mlxglm.server.monitor import Monitor
+from mlxglm.server.options import ServerOptions
+from mlxglm.server.prepare import Prepared, Preparer, encode_prompt
+from mlxglm.server.respond import LATE_FAILURE, send_stream, send_whole
+from mlxglm.server.task import Json
+
+APIS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/messages": Message,
+    "/v1/responses": Response,
+}
+MAX_COUNTED_TOKENS = 1 << 20
+
+_PAGE = Path(__file__).with_name("page")
+_PAGE_FILES = {"/": "index.html", "/page.css": "page.css", "/chat.js": "chat.js", "/gauges.js": "gauges.js"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+_OPEN_ROUTES = (*_PAGE_FILES, "/health")  # They need no API key.
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "10"}}
+_CLIENT_LEFT = 499  # nginx's status for it; never sent
+_GENERATION = web.RequestKey("generation", Generation)
+
+
+class Server:
+    def __init__(self, engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, loopback: bool) -> None:
+        self._engine, self._tokenizer, self._options = engine, tokenizer, options
+        self._preparer = Preparer(tokenizer, options, engine.sampling, engine.plan.context_length)
+        self._guard = Guard(options, loopback)
+        self._monitor = Monitor(engine, options.model_name)
+        self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
+        self._started = int(time.time())
+        self._refusal: Exception | None = None
+        self.running: set[Generation] = set()
+
+        self.app = web.Application(middlewares=[self._observe], client_max_size=MAX_BYTES)
+        self.app.on_response_prepare.append(self._guard.add_cors_headers)
+        self.app.on_cleanup.append(self._stop_workers)
+        self.app.add_routes(
+            [
+                *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
+                web.post("/v1/messages/count_tokens", self._count_tokens),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
+                web.get("/health", self._health),
+                web.get("/stats", self._stats),
+                web.get("/metrics", self._metrics),
+                *(web.get(path, _page) for path in _PAGE_FILES),
+            ]
+        )
+
+    def refuse_new(self, error: Exception) -> None:
+        self._refusal = error
+
+    @web.middleware
+    async def _observe(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Every request passes here: it is checked, any error takes the shape of its API, and it is logged."""
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "(no route)"
+        started, status = time.monotonic(), _CLIENT_LEFT
+        try:
+            response = await self._answer(request, route, handler)
+            status = response.get(LATE_FAILURE, response).status
+            return response
+        finally:
+            usage = request[_GENERATION].usage if _GENERATION in request else None
+            self._monitor.record(request.method, route, status, time.monotonic() - started, usage)
+
+    async def _answer(self, request: web.Request, route: str, handler: Handler) -> web.StreamResponse:
+        try:
+            self._guard.check_site(request)
+            if request.method == "OPTIONS":
+                return web.Response(status=204)
+            if route not in _OPEN_ROUTES:
+                self._guard.check_key(request)
+            return await handler(request)
+        except ConnectionError:
+            return web.Response(status=_CLIENT_LEFT)
+        except Exception as error:
+            return _error_response(request, explain(error))
+
+    async def _generate(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
+        exchange, prepared = await asyncio.wrap_future(self._workers.submit(self._prepare, api, await _read(request)))
+        if self._refusal is not None:
+            return _error_response(request, Failure(503, str(self._refusal)))
+        with Generation(self._engine, prepared) as generation:
+            request[_GENERATION] = generation
+            self.running.add(generation)
+            try:
+                return await (send_stream if exchange.task.stream else send_whole)(request, exchange, generation)
+            finally:
+                self.running.remove(generation)
+
+    def _prepare(self, api: type[Exchange], raw: bytes) -> tuple[Exchange, list[Prepared]]:
+        exchange = api(parse_body(raw), self._options.model_name)
+        return exchange, self._preparer.prepare(exchange.task)
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        def count(raw: bytes) -> int:
+            task = Message(parse_body(raw), self._options.model_name).task
+            return len(encode_prompt(task, self._tokenizer, self._options.thinking, MAX_COUNTED_TOKENS).ids)
+
+        tokens = await asyncio.wrap_future(self._workers.submit(count, await _read(request)))
+        return web.json_response({"input_tokens": tokens})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._describe_model()], "has_more": False})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        return web.json_response(self._describe_model())
+
+    def _describe_model(self) -> Json:
+        name = self._options.model_name
+        openai = {"id": name, "object": "model", "created": self._started, "owned_by": "mlxglm"}
+        created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
+        anthropic = {"type": "model", "display_name": name, "created_at": created_at}
+        return {**openai, **anthropic, "context_length": self._engine.plan.context_length}
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if (problem := self._engine.failure or self._refusal) is not None:
+            return web.json_response({"status": "unavailable", "message": str(problem)}, status=503)
+        return web.json_response({"status": "ok"})
+
+    async def _stats(self, request: web.Request) -> web.Response:
+        return web.json_response(self._monitor.stats())
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._monitor.metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _stop_workers(self, app: web.Application) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+
+
+async def _page(request: web.Request) -> web.FileResponse:
+    return web.FileResponse(_PAGE / _PAGE_FILES[request.path], headers=_PAGE_HEADERS)
+
+
+async def _read(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BYTES, request.content_length or 0)
+    try:
+        return await request.read()
+    except web.RequestPayloadError:
+        raise RequestError("The body does not match its Content-Encoding or Transfer-Encoding.") from None
+
+
+def _error_response(request: web.Request, failure: Failure) -> web.Response:
+    body = error_body(request.path, failure)
+    return web.json_response(body, status=failure.status, headers=_ERROR_HEADERS.get(failure.status))

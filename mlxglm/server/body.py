@@ -1,0 +1,33 @@
+"""From a request's bytes to a JSON object that is safe to walk."""
+
+from typing import Any
+
+from mlxglm.chat.arguments import strict_json
+from mlxglm.errors import RequestError
+from mlxglm.server.task import Json
+
+MAX_BYTES = 32 << 20
+MAX_DEPTH = 100
+MAX_SEPARATORS = 2_000_000  # Bounds the values, each of which takes thirty times its bytes once parsed.
+
+
+def parse_body(raw: bytes) -> Json:
+    if sum(map(raw.count, (b",", b"[", b"{"))) > MAX_SEPARATORS:
+        raise RequestError(f"The body has more than {MAX_SEPARATORS:,} commas and opening brackets. Send less.")
+    too_deep = RequestError(f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    try:
+        body = strict_json(raw)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.")
+
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return body

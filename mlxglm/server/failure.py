@@ -1,0 +1,40 @@
+"""What a client is told when its request fails."""
+
+import logging
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from mlxglm.errors import BusyError, MlxglmError, PeerError, RequestError
+
+logger = logging.getLogger(__name__)
+
+
+class ShutdownError(MlxglmError):
+    """The server is stopping, and cannot finish the request."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+
+def explain(error: Exception) -> Failure:
+    """Logs the errors that are not the client's fault."""
+    match error:
+        case RequestError():
+            return Failure(400, str(error), error.param, error.code)
+        case BusyError():
+            return Failure(429, str(error), code="rate_limit_exceeded")
+        case web.HTTPException():
+            return Failure(error.status, error.text or error.reason)
+        case PeerError() | ShutdownError():
+            return Failure(503, str(error))
+        case MlxglmError():
+            logger.error("%s", error)
+            return Failure(500, str(error))
+    logger.error("A request failed unexpectedly.", exc_info=error)
+    return Failure(500, f"The server failed with {type(error).__name__}. Its log has the details.")

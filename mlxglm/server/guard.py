@@ -1,0 +1,73 @@
+"""Who may use the server: the API key, and the checks that keep other people's web pages out."""
+
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from mlxglm.server.options import ServerOptions
+
+_CURE = "start the server with --allow-origin for that site."
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Guard:
+    """Any page in a user's browser can send requests to 127.0.0.1, either openly, with its own `Origin`, or by
+    pointing its own name there, which shows in `Host`.
+    """
+
+    def __init__(self, options: ServerOptions, loopback: bool) -> None:
+        self._key = None if options.api_key is None else _bytes(options.api_key)
+        self._origins = {origin.lower() for origin in options.allowed_origins}
+        self._hosts = {options.host.lower(), *(urlsplit(origin).hostname for origin in self._origins - {"*"})}
+        self._loopback = loopback
+
+    def check_site(self, request: web.Request) -> None:
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        if self._loopback and not self._is_our_host(host):
+            raise web.HTTPForbidden(text=f"The Host header names another site. Use localhost, or {_CURE}")
+        if origin is not None and origin not in (f"http://{host}", f"https://{host}") and not self._allows(origin):
+            raise web.HTTPForbidden(text=f"The Origin header names another site. To let it in, {_CURE}")
+
+    def check_key(self, request: web.Request) -> None:
+        if self._key is None:
+            return
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+        if not any(hmac.compare_digest(_bytes(key), self._key) for key in offered):
+            raise web.HTTPUnauthorized(
+                text="The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `X-Api-Key: KEY`."
+            )
+
+    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("Origin")
+        if origin is None or not self._allows(origin):
+            return
+        response.headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else origin
+        response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+        response.headers["Vary"] = "Origin"
+        asked = request.headers.get("Access-Control-Request-Headers", "")
+        if request.method == "OPTIONS" and asked.isascii():
+            response.headers["Access-Control-Allow-Methods"] = "GET, POST"
+            response.headers["Access-Control-Allow-Headers"] = asked
+
+    def _allows(self, origin: str) -> bool:
+        return "*" in self._origins or origin in self._origins
+
+    def _is_our_host(self, header: str) -> bool:
+        try:
+            host = urlsplit(f"//{header}").hostname or ""
+        except ValueError:
+            return False
+        return is_loopback(host) or host in self._hosts
+
+
+def _bytes(key: str) -> bytes:
+    return key.strip().encode(errors="surrogateescape")

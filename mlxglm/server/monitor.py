@@ -1,0 +1,78 @@
+"""What the server tells of its own work: the log line, `/metrics` and `/stats`. None of them holds a request's text."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from mlxglm.engine.engine import Engine
+from mlxglm.server.generation import Usage
+from mlxglm.server.task import Json
+
+logger = logging.getLogger(__name__)
+
+_POLLED_ROUTES = ("/health", "/stats", "/metrics")
+_BUCKETS_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+
+
+class Monitor:
+    def __init__(self, engine: Engine, model_name: str) -> None:
+        self._engine, self._model_name = engine, model_name
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(engine))
+        ProcessCollector(registry=self._registry)
+        self._requests = Counter("mlxglm_requests", "Requests answered.", ["route", "status"], registry=self._registry)
+        self._seconds = Histogram(
+            "mlxglm_request_seconds",
+            "Time to the last byte.",
+            ["route"],
+            registry=self._registry,
+            buckets=_BUCKETS_SECONDS,
+        )
+
+    def record(self, method: str, route: str, status: int, seconds: float, usage: Usage | None) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+        line = f"{method} {route} {status} {seconds:.2f} s"
+        if usage is not None:
+            line += f", {usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.completion_tokens} out"
+        logger.log(logging.DEBUG if route in _POLLED_ROUTES else logging.INFO, "%s", line)
+
+    def metrics(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def stats(self) -> Json:
+        engine, plan = self._engine, self._engine.plan
+        return {
+            "model": self._model_name,
+            "backend": engine.backend,
+            "mtp": engine.mtp,
+            "plan": {
+                "context_length": plan.context_length,
+                "batch": plan.batch,
+                "expert_slots": plan.expert_slots,
+                "limit_bytes": plan.limit_bytes,
+                "planned_bytes": plan.planned_bytes,
+                "items": dict(plan.items),
+            },
+            **asdict(engine.status()),
+        }
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._engine.status()
+        for name, value in asdict(status.totals).items():
+            yield CounterMetricFamily(
+                f"mlxglm_{name}", f"The engine's {name.replace('_', ' ')} since it started.", value
+            )
+        jobs = GaugeMetricFamily("mlxglm_jobs", "Replies in the making.", labels=["state"])
+        for state in ("queued", "prefill", "decode"):
+            jobs.add_metric([state], sum(job.state == state for job in status.jobs))
+        yield jobs

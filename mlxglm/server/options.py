@@ -1,0 +1,36 @@
+"""What the command line chooses about the server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from mlxglm.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8080  # 0 takes any free port
+    api_key: str | None = None
+    allowed_origins: tuple[str, ...] = ()  # "*" is every origin
+    thinking: bool = False  # for requests that do not say
+    max_tokens: int | None = None  # the most that any reply may have
+    sampling: Mapping[str, float | int] = field(default_factory=dict)  # defaults, by the name of a `Sampling` field
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise SettingsError(f"There is no port {self.port}. Give --port a number from 0 to 65535.")
+        if self.api_key is not None and not self.api_key.strip():
+            raise SettingsError("The API key is empty. Give --api-key a secret, or leave the flag out.")
+        for origin in self.allowed_origins:
+            if origin != "*" and not _is_origin(origin):
+                raise SettingsError(f"{origin!r} is not an origin. Write it like https://example.com:3000, or as '*'.")
+
+
+def _is_origin(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return False
+    return bool(parts.scheme and parts.hostname) and text == f"{parts.scheme}://{parts.netloc}"

@@ -1,0 +1,98 @@
+"""The life of the server: bind, load, serve, and stop."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.engine import Engine
+from mlxglm.errors import SettingsError
+from mlxglm.server.app import Server
+from mlxglm.server.failure import ShutdownError
+from mlxglm.server.guard import is_loopback
+from mlxglm.server.options import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+
+
+def serve(load: Callable[[], Engine], tokenizer: ChatTokenizer, options: ServerOptions) -> None:
+    """Serves until SIGINT or SIGTERM, or until the engine fails for good, which is then raised. Main thread only.
+
+    The port is bound first, so that a port in use does not cost a load. Clients wait in its backlog meanwhile.
+    """
+    with listen(options) as listener:
+        if options.api_key is None and not is_loopback(listener.getsockname()[0]):
+            logger.warning("Anyone who can reach %s can use this server. Set --api-key to prevent that.", options.host)
+        asyncio.run(_serve_until_signal(load(), tokenizer, options, listener))
+
+
+def listen(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    try:
+        return socket.create_server((options.host, options.port), family=family, backlog=128)
+    except (OSError, TypeError) as error:  # A name that cannot be encoded is a TypeError.
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code) if code > 0 else "unknown host"
+        raise SettingsError(
+            f"Cannot listen on {options.host} port {options.port}: {cause}. Choose another with --port or --host."
+        ) from None
+
+
+async def _serve_until_signal(
+    engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
+) -> None:
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+
+    async with serving(engine, tokenizer, options, listener) as server:
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        print(f"Serving {options.model_name} at {url}", file=sys.stderr, flush=True)
+        while not signals and engine.failure is None:
+            await asyncio.sleep(_POLL_SECONDS)
+
+        server.refuse_new(_reason_to_stop(engine))
+        if server.running and engine.failure is None:
+            logger.info("Stopping within %.0f s. Press Ctrl-C again to stop at once.", GRACE_SECONDS)
+            for _ in range(round(GRACE_SECONDS / _POLL_SECONDS)):
+                if server.running and len(signals) == 1:
+                    await asyncio.sleep(_POLL_SECONDS)
+    if engine.failure is not None:
+        raise engine.failure
+
+
+@asynccontextmanager
+async def serving(
+    engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
+) -> AsyncIterator[Server]:
+    """On leaving, requests that still run are told why they end, and the engine is closed."""
+    try:
+        server = Server(engine, tokenizer, options, loopback=is_loopback(listener.getsockname()[0]))
+        runner = web.AppRunner(server.app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            yield server
+        finally:
+            server.refuse_new(_reason_to_stop(engine))
+            for generation in server.running:
+                generation.abort(_reason_to_stop(engine))
+            await runner.cleanup()
+    finally:
+        # While the loop still runs: the engine hands it the last events of the jobs that it cancels.
+        await asyncio.to_thread(engine.close)
+
+
+def _reason_to_stop(engine: Engine) -> ShutdownError:
+    return ShutdownError(str(engine.failure or "The server is shutting down. Try again once it is back."))

@@ -1,0 +1,37 @@
+"""The prompt in a saved request body, for warming the prompt cache."""
+
+from typing import Any
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.server.apis.chat_completions import ChatCompletion
+from mlxglm.server.apis.completions import Completion
+from mlxglm.server.apis.exchange import Exchange
+from mlxglm.server.apis.messages import Message
+from mlxglm.server.apis.responses import Response
+from mlxglm.server.prepare import encode_prompt
+from mlxglm.server.task import Json
+
+_ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "document")
+
+
+def prompt_of(body: Json, tokenizer: ChatTokenizer, *, thinking: bool) -> list[int]:
+    """The ids that the server would prefill for `body`, of any API. Raises `RequestError` as the server would."""
+    return encode_prompt(_api_of(body)(body, "").task, tokenizer, thinking).ids
+
+
+def _api_of(body: Json) -> type[Exchange]:
+    if "messages" not in body:
+        return Response if "input" in body else Completion if "prompt" in body else ChatCompletion
+    # Without any of these marks, a body gives the same prompt in both APIs.
+    blocks = [block for message in _objects(body["messages"]) for block in _objects(message.get("content"))]
+    is_anthropic = (
+        any(field in body for field in _ANTHROPIC_FIELDS)
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+    return Message if is_anthropic else ChatCompletion
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -1,0 +1,43 @@
+"""The one kind of request that every API is translated into."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """OpenAI-style messages and tools, and the options of the template."""
+
+    messages: Sequence[Any]
+    tools: Sequence[Any] = ()
+    thinking: bool | None = None  # None leaves it to the server
+    effort: str | None = None
+    clear_thinking: bool = True
+    add_generation_prompt: bool = True
+    continued: bool = False  # The reply goes on from the last message, which is the assistant's.
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    required: bool = False
+    names: Sequence[str] | None = None  # The tools that may be called. None is all of them.
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Chat | str | Sequence[int]  # Text and ids are raw: no template, and no parsing of the reply.
+    stream: bool = False
+    choices: int = 1
+    max_tokens: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that the client set
+    stop: Sequence[str] = ()
+    stop_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    schema: Json | None = None
+    reasoning_budget: int | None = None
