@@ -5,7 +5,7 @@ from functools import cache
 from math import prod
 from typing import Literal, NamedTuple
 
-from mlxglm.checkpoint.shards import Extent, Tensor
+from mlxglm.checkpoint.shards import Extent, Tensor, build
 from mlxglm.errors import CheckpointError
 
 FLOATS = ("F32", "BF16", "F16")
@@ -41,11 +41,12 @@ class Matrix(NamedTuple):
         return sum(part.nbytes for part in self.parts)
 
     def take_rows(self, first: int, count: int) -> "Matrix":
-        parts = (
-            Extent(path, offset + first * (nbytes // self.rows), count * (nbytes // self.rows))
-            for path, offset, nbytes in self.parts
-        )
-        return Matrix(count, self.cols, self.encoding, tuple(parts))
+        rows, cols, encoding, whole = self
+        parts = [
+            build(Extent, (path, offset + first * (nbytes // rows), count * (nbytes // rows)))
+            for path, offset, nbytes in whole
+        ]
+        return build(Matrix, (count, cols, encoding, tuple(parts)))
 
     def describe(self) -> str:
         kind, bits, group, dtype, _ = self.encoding
@@ -58,19 +59,22 @@ class Matrix(NamedTuple):
 def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) -> Matrix:
     """Raises KeyError with the name of a tensor that is absent."""
     weights = tensors[name]
+    parts: tuple[Extent, ...] = (weights.extent,)
     encoding: Encoding | str
     if weights.dtype == "U8":
-        others = [tensors[f"{name}.qs"]]
-        encoding = _symmetric(rows, cols, weights.extent.nbytes, others[0].dtype, prod(others[0].shape))
+        scales = tensors[name + ".qs"]
+        parts = (weights.extent, scales.extent)
+        encoding = _symmetric(rows, cols, weights.extent.nbytes, scales.dtype, prod(scales.shape))
     elif weights.dtype == "U32":
-        others = [tensors[name.removesuffix("weight") + part] for part in ("scales", "biases")]
-        encoding = _affine(rows, cols, weights, *others)
+        scales, biases = (tensors[name.removesuffix("weight") + part] for part in ("scales", "biases"))
+        parts = (weights.extent, scales.extent, biases.extent)
+        encoding = _affine(rows, cols, weights, scales, biases)
     elif weights.dtype in FLOATS and prod(weights.shape) == rows * cols:
-        others = []
         encoding = Encoding("float", weights.extent.nbytes * 8 // (rows * cols), cols, weights.dtype)
     elif weights.dtype == "F8_E4M3":
         raise CheckpointError(
-            f"{weights.extent.path} holds FP8 weights, which do not stream. Run `mlxglm convert` on this folder first."
+            f"{weights.extent.path} holds FP8 weights, which do not stream. Run `mlxglm convert` on a local copy "
+            "(`hf download` fetches one), or `mlxglm download` for a checkpoint that is ready to run."
         )
     else:
         encoding = f"an unknown encoding ({weights.dtype} {list(weights.shape)})"
@@ -79,7 +83,7 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
             f"{name} [{rows}, {cols}] in {weights.extent.path} has {encoding}, which mlxglm cannot run. "
             f"Check that config.json belongs to these shards. {USE_RECOMMENDED}"
         )
-    return Matrix(rows, cols, encoding, (weights.extent, *(other.extent for other in others)))
+    return build(Matrix, (rows, cols, encoding, parts))
 
 
 @cache

@@ -14,7 +14,16 @@ from mlxglm.checkpoint.config import Config, parse_config, read_json_object
 from mlxglm.checkpoint.encodings import FLOATS, USE_RECOMMENDED, Matrix, find_matrix
 from mlxglm.checkpoint.layout import Layout, lay_out
 from mlxglm.checkpoint.locate import overlay_folder
-from mlxglm.checkpoint.shards import FETCH_AGAIN, Extent, Shard, Tensor, read_extent, read_shard, shard_paths
+from mlxglm.checkpoint.shards import (
+    FETCH_AGAIN,
+    Extent,
+    Shard,
+    Tensor,
+    collector_paused,
+    read_extent,
+    read_shard,
+    shard_paths,
+)
 from mlxglm.errors import CheckpointError
 
 HASHED_WHOLE_BYTES = 16 << 20
@@ -23,6 +32,7 @@ HASHED_WHOLE_BYTES = 16 << 20
 class Checkpoint:
     """Either a Colibri container or the layout that mlx-lm writes. Every tensor that the model needs is present."""
 
+    @collector_paused()
     def __init__(self, folder: Path, raw_config: Mapping[str, Any], shards: Sequence[Shard]) -> None:
         """Reads no file, so the shards may be the headers of a remote repository."""
         self.folder, self.shards = folder, shards
@@ -36,7 +46,7 @@ class Checkpoint:
 
         c = self.config
         mtp_prefix = names.layer_prefix(c.layers)
-        self.has_mtp = any(name.startswith(mtp_prefix) for name in self.tensors)
+        self.has_mtp = any(name.startswith(mtp_prefix) for name in reversed(self.tensors))
         self.has_indexer = any(name in self.tensors for name in names.indexer_shapes(c))
         self._add_family("out", names.main_shapes(c), c.sparse_layers)
         if self.has_mtp:
@@ -46,7 +56,8 @@ class Checkpoint:
 
     @cached_property
     def expert_layouts(self) -> dict[int, list[Layout]]:
-        return {layer: [lay_out(expert) for expert in experts] for layer, experts in self.experts.items()}
+        with collector_paused():
+            return {layer: [lay_out(expert) for expert in experts] for layer, experts in self.experts.items()}
 
     @property
     def mtp_is_broken(self) -> bool:
@@ -109,12 +120,15 @@ class Checkpoint:
         if any(name in self.tensors for name in stacked):
             stacks = [(self._find(name, c.experts * rows, cols), rows) for name, (rows, cols) in stacked.items()]
             return [tuple(stack.take_rows(e * rows, rows) for stack, rows in stacks) for e in range(c.experts)]
+        at = f"{names.layer_prefix(layer)}mlp.experts."
+        shapes = names.mlp_shapes(".", c.hidden, c.expert_width).items()
         return [
-            tuple([self._find(name, *shape) for name, shape in names.expert_shapes(c, layer, expert).items()])
+            tuple([self._find(f"{at}{expert}{name}", rows, cols) for name, (rows, cols) in shapes])
             for expert in range(c.experts)
         ]
 
 
+@collector_paused()
 def open_checkpoint(folder: Path) -> Checkpoint:
     """The checkpoint in `folder`, with the indexer overlay that was stored for it elsewhere, if it needs one."""
     raw_config = read_json_object(folder / "config.json")
@@ -122,17 +136,30 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     shards = [read_shard(path) for path in shard_paths(folder)]
     if not shards:
         raise CheckpointError(f"{folder} holds no .safetensors files. Run `mlxglm download` to fetch the weights.")
+    return Checkpoint(folder, raw_config, [*shards, *map(read_shard, overlay_paths(config, shards))])
+
+
+def overlay_paths(config: Config, shards: Sequence[Shard]) -> list[Path]:
+    """The shards outside a checkpoint's folder that belong to it."""
+    return [] if holds_indexer(config, shards) else shard_paths(overlay_folder(identifying_tensors(config, shards)))
+
+
+def holds_indexer(config: Config, shards: Iterable[Shard]) -> bool:
+    """Any of it, that is."""
     indexer = names.indexer_shapes(config).keys()
-    final_norm = next((s.tensors[names.FINAL_NORM] for s in shards if names.FINAL_NORM in s.tensors), None)
-    if final_norm and all(indexer.isdisjoint(shard.tensors.keys()) for shard in shards):
-        shards += [read_shard(path) for path in shard_paths(overlay_folder(final_norm))]
-    return Checkpoint(folder, raw_config, shards)
+    return not all(indexer.isdisjoint(shard.tensors.keys()) for shard in shards)
+
+
+def identifying_tensors(config: Config, shards: Sequence[Shard]) -> dict[str, Tensor]:
+    found = ((name, shard.tensors.get(name)) for name in names.identifying(config) for shard in shards)
+    return {name: tensor for name, tensor in found if tensor is not None and tensor.dtype in FLOATS}
 
 
 def merge_tensors(shards: Iterable[Shard]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for shard in shards:
-        if repeated := next((name for name in shard.tensors if name in tensors), None):
+        if not tensors.keys().isdisjoint(shard.tensors):
+            repeated = min(tensors.keys() & shard.tensors.keys())
             raise CheckpointError(
                 f"{repeated} is in both {tensors[repeated].extent.path} and {shard.path}. "
                 "Move the file that does not belong out of the folder."

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlxglm.checkpoint.encodings import Encoding, Matrix
+from mlxglm.checkpoint.shards import Extent, build
 
 PAGE = 16384  # Apple silicon's, and a multiple of every other's
 ALIGNMENT = 8  # what kernels may assume of a tensor's address
+_END = Extent("", 0, 0)  # closes the last run
 
 
 class Read(NamedTuple):
@@ -44,26 +46,24 @@ class Layout(NamedTuple):
 
 
 def lay_out(matrices: Sequence[Matrix]) -> Layout:
-    runs: list[list[int]] = []  # offset, length
-    paths: list[str] = []
-    found = {}
-    for part in sorted(part for matrix in matrices for part in matrix.parts):
-        path, offset, nbytes = part
-        if not (runs and paths[-1] == path and sum(runs[-1]) == offset and runs[-1][1] % ALIGNMENT == 0):
-            runs.append([offset, 0])
-            paths.append(path)
-        found[part] = len(runs) - 1, runs[-1][1]
-        runs[-1][1] += nbytes
-
-    reads, starts, end = [], [], 0
-    for path, (offset, used) in zip(paths, runs, strict=True):
-        lead = offset % PAGE
-        nbytes = -(-(lead + used) // PAGE) * PAGE
-        reads.append(Read(path, offset - lead, nbytes, end, lead, used))
-        starts.append(end + lead - lead % ALIGNMENT)
-        end += nbytes
+    reads: list[Read] = []
+    landed: dict[Extent, int] = {}
+    path, first, stop = "", 0, 0  # the run so far
+    at = used = 0
+    for part in [*sorted([part for matrix in matrices for part in matrix.parts]), _END]:
+        part_path, offset, nbytes = part
+        if offset != stop or part_path != path or (stop - first) % ALIGNMENT:
+            if stop > first:
+                lead = first % PAGE
+                paged = -(-(lead + stop - first) // PAGE) * PAGE
+                reads.append(build(Read, (path, first - lead, paged, at, lead, stop - first)))
+                at += paged
+            path, first = part_path, offset
+        landed[part] = at + first % PAGE - first % ALIGNMENT + offset - first
+        stop = offset + nbytes
+        used += nbytes
     placements = [
-        Placement(rows, cols, encoding, tuple([starts[run] + within for run, within in map(found.__getitem__, parts)]))
+        build(Placement, (rows, cols, encoding, tuple(map(landed.__getitem__, parts))))
         for rows, cols, encoding, parts in matrices
     ]
-    return Layout(tuple(reads), tuple(placements), end, sum(used for _, used in runs))
+    return build(Layout, (tuple(reads), tuple(placements), at, used))

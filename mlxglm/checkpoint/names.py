@@ -52,6 +52,12 @@ def mlp_shapes(at: str, hidden: int, width: int) -> Shapes:
     }
 
 
+def identifying(c: Config) -> tuple[str, ...]:
+    """Small tensors that converters leave in floating point. Their values tell one trained model from another."""
+    router = f"{layer_prefix(c.sparse_layers[-1])}mlp.gate."
+    return FINAL_NORM, f"{router}weight", f"{router}e_score_correction_bias"
+
+
 def is_router(name: str) -> bool:
     """The one matrix that Colibri containers keep in float32."""
     return name.endswith(".mlp.gate.weight")

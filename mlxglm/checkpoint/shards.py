@@ -3,31 +3,43 @@
 The safetensors library maps whole files and hides offsets, and streaming needs the offsets alone.
 """
 
+import gc
 import hashlib
 import json
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-FETCH_AGAIN = "Run `mlxglm download` again, or copy the file again."
+FETCH_AGAIN = "Copy the file again, or run `mlxglm download REPO --to FOLDER`, which fetches only what is wrong."
+VERSION_KEY, VERSION = "mlxglm.format", "1"  # in the metadata of the shards that mlxglm writes
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "U8": np.dtype(np.uint8),
-    "U32": np.dtype(np.uint32),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F32": np.dtype(np.float32),
-}
+WIDTHS = {"U8": 1, "U32": 4, "F8_E4M3": 1, "F16": 2, "BF16": 2, "F32": 4}  # bytes
+
+
+class _Dtypes(dict[str, np.dtype[Any]]):
+    """Importing ml_dtypes can take two seconds, so its types are looked up on first use."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        import ml_dtypes
+
+        types: dict[str, type[np.generic]] = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+        return np.dtype(types[name])
+
+
+DTYPES = _Dtypes(U8=np.dtype(np.uint8), U32=np.dtype(np.uint32), F16=np.dtype(np.float16), F32=np.dtype(np.float32))
+
+# `build(Record, fields)` takes half the time of `Record(*fields)`, and the real checkpoint needs 450,000 records.
+build = tuple.__new__
 
 
 class Extent(NamedTuple):
@@ -51,6 +63,18 @@ class Shard:
     header_sha256: str
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Records hold no cycles, yet the collector would scan them again and again as their number grows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def header_length(path: Path, first_bytes: bytes, file_bytes: int) -> int:
     """The length of the JSON that follows a shard's first 8 bytes."""
     length = int.from_bytes(first_bytes[:8], "little")
@@ -63,29 +87,30 @@ def header_length(path: Path, first_bytes: bytes, file_bytes: int) -> int:
 
 def parse_shard(path: Path, header: bytes, file_bytes: int) -> Shard:
     """Check a header against the file's length. `path` need not exist, so this serves remote shards too."""
-    start, where, tensors = 8 + len(header), str(path), {}
-    end = start
+    start, where, tensors, spans = 8 + len(header), str(path), {}, []
     try:
-        entries = json.loads(header, object_pairs_hook=_without_repeats)
+        entries = json.loads(header)
         metadata = dict(entries.pop("__metadata__", None) or {})
         for name, entry in entries.items():
             dtype, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if not 0 <= first <= last or (dtype in DTYPES and last - first != prod(shape) * DTYPES[dtype].itemsize):
+            if type(first + last) is not int or (dtype in WIDTHS and last - first != prod(shape) * WIDTHS[dtype]):
                 raise ValueError(f"the size of {name} does not match its shape")
-            tensors[name] = Tensor(dtype, shape, Extent(where, start + first, last - first))
-            end = max(end, start + last)
+            tensors[name] = build(Tensor, (dtype, shape, build(Extent, (where, start + first, last - first))))
+            spans.append((first, last))
+        end = 0
+        for first, last in sorted(spans):
+            if not end == first <= last:
+                raise ValueError("its tensors overlap or leave a gap, as when one is listed twice")
+            end = last
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(f"{path} has a damaged header ({error}). {FETCH_AGAIN}") from None
-    if file_bytes != end:
-        raise CheckpointError(f"{path} has {file_bytes:,} bytes where its header says {end:,}. {FETCH_AGAIN}")
+    if file_bytes != start + end:
+        raise CheckpointError(f"{path} has {file_bytes:,} bytes where its header says {start + end:,}. {FETCH_AGAIN}")
+    if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
+        raise CheckpointError(
+            f"{path} has mlxglm's format {version}, and this release reads {VERSION}. Upgrade mlxglm."
+        )
     return Shard(path, file_bytes, tensors, metadata, hashlib.sha256(header).hexdigest())
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) != len(pairs):
-        raise ValueError("a tensor is listed twice")
-    return entries
 
 
 def read_shard(path: Path) -> Shard:
@@ -104,10 +129,17 @@ def shard_paths(folder: Path) -> list[Path]:
 
 
 def read_extent(extent: Extent) -> bytes:
-    with Path(extent.path).open("rb", buffering=0) as file:
-        return os.pread(file.fileno(), extent.nbytes, extent.offset)
+    try:
+        with Path(extent.path).open("rb") as file:
+            file.seek(extent.offset)
+            data = file.read(extent.nbytes)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {extent.path}: {error.strerror}. {FETCH_AGAIN}") from None
+    if len(data) != extent.nbytes:
+        raise CheckpointError(f"{extent.path} has been cut short. {FETCH_AGAIN}")
+    return data
 
 
-def read_tensor(tensor: Tensor) -> NDArray[Any]:
-    """A small tensor's values, through the page cache."""
-    return np.frombuffer(read_extent(tensor.extent), DTYPES[tensor.dtype]).reshape(tensor.shape)
+def read_tensor(tensor: Tensor, read: Callable[[Extent], bytes] = read_extent) -> NDArray[Any]:
+    """A small tensor's values, by default from a local file through the page cache."""
+    return np.frombuffer(read(tensor.extent), DTYPES[tensor.dtype]).reshape(tensor.shape)

@@ -1,0 +1,80 @@
+"""Writing large files safely: room first, one writer to a folder, and a real name only for a whole file."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedRandom
+from pathlib import Path
+
+from mlxglm.errors import DownloadError
+
+SPARE_BYTES = 1 << 30
+CHUNK_BYTES = 4 << 20
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def size_of(path: Path) -> int:
+    """0 for a file that is not there."""
+    return path.stat().st_size if path.is_file() else 0
+
+
+def require_space(folder: Path, nbytes: int, cure: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if nbytes and free < nbytes + SPARE_BYTES:
+        raise DownloadError(
+            f"{folder} has {size_text(free)} free, but {size_text(nbytes)} are still to be written and 1 GiB must "
+            f"stay spare. Free {size_text(nbytes + SPARE_BYTES - free)}, or {cure}."
+        )
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Create `folder`, keep other mlxglm processes from writing there, and put a disk's errors into words."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _lock(descriptor, folder)
+            yield
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise DownloadError(
+            f"Cannot write in {folder}: {error.strerror or error}. Put that right and run the same command again: "
+            "it keeps what is already there."
+        ) from None
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise DownloadError(f"Another mlxglm command is writing in {folder}. Wait for it, or stop it.") from None
+    except OSError:
+        pass  # Network volumes may have no locks. Hashes still catch a clash.
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BufferedRandom]:
+    """A file that takes the place of `path` if the block succeeds. Hold `writing_in` its folder."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with temporary.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def chunks_of(path: Path, offset: int = 0) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk

@@ -1,0 +1,23 @@
+"""`mlxglm convert`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="The official FP8 or BF16 checkpoint: a folder or a cached Hub id.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    encoding: Annotated[
+        Literal["g64", "row"], typer.Option(help="One int4 scale for 64 weights, or for a row (smaller and worse).")
+    ] = "g64",
+) -> None:
+    """Quantize the official weights to a checkpoint that streams. Run it again to resume."""
+    from mlxglm.checkpoint import convert as checkpoints
+    from mlxglm.checkpoint.locate import locate
+    from mlxglm.cli.download import byte_progress
+
+    with byte_progress() as progress:
+        checkpoints.convert(locate(source), out.expanduser(), encoding, progress)
+    typer.echo(f"The checkpoint is complete in {out}")

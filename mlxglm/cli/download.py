@@ -1,0 +1,76 @@
+"""`mlxglm download`."""
+
+import logging
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+log = logging.getLogger(__name__)
+
+
+def download(
+    repo: Annotated[str | None, typer.Argument(help="A Hub id. Default: the recommended checkpoint, 429 GB.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder to use instead of the Hub cache.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the repository.")] = None,
+    indexer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Only add the indexer (0.2 GB) to a checkpoint that you have.")
+    ] = None,
+) -> None:
+    """Fetch a checkpoint and its sparse-attention indexer. Run it again to resume or repair."""
+    from mlxglm.checkpoint import download as checkpoints
+    from mlxglm.checkpoint.locate import RECOMMENDED_REPO, locate
+    from mlxglm.checkpoint.overlay import OtherModelError
+    from mlxglm.errors import MlxglmError, SettingsError
+
+    if indexer is not None:
+        if repo or to or revision:
+            raise SettingsError("--indexer MODEL takes no repository, --to or --revision. Leave them out.")
+        _add_indexer(locate(indexer))
+        return
+    with byte_progress() as progress:
+        folder = checkpoints.download(RECOMMENDED_REPO if repo is None else repo, to, revision, progress)
+    typer.echo(f"The checkpoint is complete and verified in {folder}")
+    try:
+        _add_indexer(folder)
+    except MlxglmError as error:
+        log.warning("The checkpoint runs, but without an indexer its attention on long contexts is dense. %s", error)
+        if not isinstance(error, OtherModelError):
+            log.warning("To add the indexer later, run `mlxglm download --indexer %s`.", shlex.quote(str(folder)))
+
+
+def _add_indexer(folder: Path) -> None:
+    from mlxglm.checkpoint.overlay import add_overlay
+
+    with byte_progress() as progress:
+        path = add_overlay(folder, progress)
+    typer.echo(f"Added the indexer: {path}" if path else "The checkpoint has its indexer.")
+
+
+@contextmanager
+def byte_progress() -> Iterator[Callable[[str, int, int], None]]:
+    """One bar for each label. Where stderr is not a terminal, one line for each tenth instead."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = ("{task.description}", bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn())
+    display = bars.Progress(
+        *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+    )
+    tasks: dict[str, bars.TaskID] = {}
+    tenths: dict[str, int] = {}
+
+    def show(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = display.add_task(label, total=total, completed=done)
+        display.update(tasks[label], completed=done)
+        if not console.is_terminal and (tenth := 10 * done // total) > tenths.get(label, -1):
+            tenths[label] = tenth
+            typer.echo(f"{label}: {100 * done // total}% of {total / 1e6:,.0f} MB", err=True)
+
+    with display:
+        yield show
