@@ -1,1 +1,73 @@
-"""The command line."""
+"""The command line. A command imports what it needs only when it runs, so that `--help` is quick."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from mlxglm.cli import bench, cache, chat, convert, doctor, download, fit, generate, serve, verify, worker
+from mlxglm.errors import MlxglmError, PeerError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    fit.fit,
+    download.download,
+    serve.serve,
+    chat.chat,
+    generate.generate,
+    verify.verify,
+    convert.convert,
+    doctor.doctor,
+    bench.bench,
+    worker.worker,
+):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"mlxglm {version('mlxglm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _describe(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run GLM-5.2 on a Mac far smaller than the model.
+
+    MODEL is a checkpoint's folder, a Hub id, or `demo`, a tiny test model. Start with `mlxglm fit`.
+    """
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up for each line, since a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
+        print(level + self.format(record), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    log = logging.getLogger("mlxglm")
+    log.setLevel(logging.INFO)
+    log.addHandler(_Stderr())
+    try:
+        app(prog_name="mlxglm")
+    except MlxglmError as error:
+        log.error("%s", error)
+        if isinstance(error, PeerError):
+            sys.stdout.flush()
+            os._exit(1)  # A thread is stuck in the ring, and a normal exit would wait for it.
+        sys.exit(1)

@@ -1,0 +1,3 @@
+from mlxglm.cli import main
+
+main()

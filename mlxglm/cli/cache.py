@@ -1,0 +1,122 @@
+"""`mlxglm cache list | warm | clear`."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mlxglm.cli import flags
+from mlxglm.cli.launch import prepare
+from mlxglm.errors import MlxglmError, RequestError, SettingsError
+from mlxglm.plan.settings import format_size
+
+if TYPE_CHECKING:
+    from mlxglm.chat import ChatTokenizer
+
+MAX_FILE_BYTES = 64 << 20
+
+app = typer.Typer(help="Look after the prompt cache on disk.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command("list")
+def list_prompts(cache_dir: flags.CacheDir = None) -> None:
+    """Show what is cached for each checkpoint and set of settings."""
+    from mlxglm.engine.prefix.folder import cache_root, summarize
+
+    summaries = summarize(root := cache_root(cache_dir))
+    typer.echo(f"{root}: {format_size(sum(s.nbytes for s in summaries))}" if summaries else f"{root} is empty.")
+    for summary in sorted(summaries, key=lambda s: -s.last_used):
+        about = summary.description
+        settings = ", ".join(f"{key} {about.get(key)}" for key in ("backend", "kv_dtype", "attention", "mtp"))
+        typer.echo(
+            f"\n{about.get('model', 'An unknown model')} ({settings})\n"
+            f"  prompts: {summary.prompts}, unfinished prefills: {summary.paused}, "
+            f"{format_size(summary.nbytes)}, of which pinned: {format_size(summary.pinned_bytes)}\n"
+            f"  last used {time.strftime('%Y-%m-%d %H:%M', time.localtime(summary.last_used))}"
+        )
+
+
+@app.command()
+@flags.with_groups(values=flags.model_flags, caching=flags.cache_flags)
+def warm(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[MODEL] FILE",
+            help="FILE is a saved request body (JSON) or a system prompt (text). Default MODEL: the recommended one.",
+        ),
+    ],
+    values: flags.Values,
+    caching: flags.Values,
+    max_tokens: flags.MaxTokens = None,
+    thinking: flags.Thinking = "off",
+    chat_template: flags.ChatTemplate = None,
+) -> None:
+    """Prefill a prompt now and pin it. Give the same --mtp, --kv-dtype, --attention and --backend as to `serve`."""
+    from mlxglm.checkpoint.locate import RECOMMENDED_REPO
+    from mlxglm.cli.progress import prefill_bar
+    from mlxglm.engine.events import Finished, Progress
+    from mlxglm.engine.request import Request
+
+    if len(paths) > 2 or caching["prompt_cache"] != "disk":
+        raise SettingsError("`cache warm` takes MODEL and one FILE, and needs the disk cache.")
+    model, name = paths if len(paths) == 2 else (RECOMMENDED_REPO, paths[0])
+    think, text = flags.is_on(thinking, "--thinking"), _read(Path(name))
+    launch = prepare(model, values | caching, chat_template)
+    prompt = _prompt(Path(name), text, launch.tokenizer, thinking=think)
+    with launch.load() as engine, prefill_bar() as show:
+        for event in engine.events(Request(prompt, max_tokens=0, pin=True)):
+            if isinstance(event, Progress):
+                show(event)
+            elif isinstance(event, Finished):
+                if event.error:
+                    raise event.error
+                cached = event.stats.cached_tokens
+    if not engine.saves_to_disk:
+        raise MlxglmError("The prompt could not be saved. Free some space, or choose another --cache-dir.")
+    typer.echo(f"Pinned {len(prompt):,} tokens, of which {cached:,} were cached already.")
+
+
+@app.command()
+def clear(cache_dir: flags.CacheDir = None) -> None:
+    """Delete every cached prompt, pinned ones too."""
+    from mlxglm.engine.prefix import folder
+
+    root = folder.cache_root(cache_dir)
+    nbytes = sum(summary.nbytes for summary in folder.summarize(root))
+    try:
+        folder.clear(root)
+    except OSError as error:
+        raise MlxglmError(f"Could not clear {root}: {error.strerror}. Stop any server that uses it.") from None
+    typer.echo(f"Deleted {format_size(nbytes)} from {root}.")
+
+
+def _read(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise RequestError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}, which no context can hold.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise RequestError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not text.strip():
+        raise RequestError(f"{path} is empty.")
+    return text
+
+
+def _prompt(path: Path, text: str, tokenizer: "ChatTokenizer", *, thinking: bool) -> list[int]:
+    from mlxglm.server.saved import prompt_of
+
+    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+        message = {"role": "system", "content": text}
+        return tokenizer.encode_chat([message], enable_thinking=thinking, add_generation_prompt=False).ids
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise RequestError(f"{path} must hold a request's body, which is a JSON object.")
+    return prompt_of(body, tokenizer, thinking=thinking)

@@ -1,0 +1,99 @@
+"""`mlxglm fit`."""
+
+import json
+import logging
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mlxglm.cli import flags
+from mlxglm.errors import SettingsError
+from mlxglm.plan.settings import GIB, Settings, parse_size
+
+if TYPE_CHECKING:
+    from mlxglm.plan.footprint import Footprint
+
+log = logging.getLogger(__name__)
+
+MAC_MEMORY_GIB = (16, 18, 24, 32, 36, 48, 64, 96, 128, 192, 256, 512)
+ASSUMED_GBPS = 5.0
+
+
+@flags.with_groups(values=flags.model_flags, caching=flags.cache_flags)
+def fit(
+    values: flags.Values,
+    caching: flags.Values,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Default: the recommended checkpoint, planned offline.")
+    ] = None,
+    ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for an idle Mac with this much memory.")] = None,
+    skus: Annotated[bool, typer.Option("--skus", help="Also tabulate Macs from 16 to 512 GB.")] = False,
+    ssd_gbps: Annotated[
+        list[float] | None,
+        typer.Option(metavar="RATE", help="A drive's GB/s, once for each drive. Default: measured here."),
+    ] = None,
+    macs: Annotated[int, typer.Option(metavar="N", help="Plan for this many equal Macs.")] = 1,
+    as_json: flags.Json = False,
+    max_tokens: flags.MaxTokens = None,
+) -> None:
+    """Say whether a model fits in memory, and forecast its speed, before you download it. Exits 1 if it does not."""
+    from mlxglm.cli import fit_report
+    from mlxglm.plan.machine import mac_with, this_machine
+
+    settings = Settings(**values, **caching, macs=macs)
+    if not all(math.isfinite(rate) and 0.001 <= rate <= 1000 for rate in ssd_gbps or ()):
+        raise SettingsError("--ssd-gbps must be a rate in GB/s from 0.001 to 1000, such as 6.5.")
+    machine = this_machine() if ram is None else mac_with(parse_size(ram, "--ram"))
+    name, footprint, folder = _find(model)
+    if ssd_gbps:
+        drives = fit_report.Drives([rate * 1e9 for rate in ssd_gbps], "as given")
+    else:
+        drives = fit_report.Drives(*_measure([folder, *settings.mirrors]))
+
+    outlook = fit_report.assess(footprint, machine, settings, drives)
+    others = []
+    if skus:
+        automatic = Settings(**values | {"memory_budget": None}, **caching, macs=macs)
+        others = [fit_report.assess(footprint, mac_with(gib * GIB), automatic, drives) for gib in MAC_MEMORY_GIB]
+    if as_json:
+        typer.echo(json.dumps(fit_report.as_json(name, footprint, drives, outlook, others), indent=2))
+    else:
+        fit_report.show(name, footprint, drives, outlook, others)
+    raise typer.Exit(0 if outlook.plan.fits else 1)
+
+
+def _find(model: str | None) -> tuple[str, "Footprint", Path]:
+    """A name for the model, its sizes, and the folder where it is or would be."""
+    from mlxglm.checkpoint import locate
+    from mlxglm.checkpoint.index import open_checkpoint
+    from mlxglm.errors import CheckpointError
+    from mlxglm.plan.footprint import measure_footprint, recommended_footprint
+
+    if model is None:
+        return locate.RECOMMENDED_REPO, recommended_footprint(), locate.cache_storage(locate.RECOMMENDED_REPO)
+    try:
+        folder = locate.locate(model)
+        checkpoint = open_checkpoint(folder)
+    except CheckpointError:
+        if not locate.is_hub_id(model):
+            raise
+        from mlxglm.checkpoint.remote import remote_checkpoint
+
+        folder, checkpoint = locate.cache_storage(model), remote_checkpoint(model)
+    return "demo, a tiny test model" if model == locate.DEMO else model, measure_footprint(checkpoint), folder
+
+
+def _measure(folders: list[Path]) -> tuple[list[float], str]:
+    from mlxglm.plan.disk import measure_disk
+
+    for mirror in folders[1:]:
+        if not mirror.is_dir():
+            raise SettingsError(f"The mirror {mirror} is not a folder. Correct it, or give its rate with --ssd-gbps.")
+    try:
+        rates = [measure_disk(folder) for folder in folders]
+    except OSError as error:
+        log.warning("Could not measure the disk (%s). Give its rate with --ssd-gbps.", error.strerror)
+        return [ASSUMED_GBPS * 1e9], "assumed"
+    return [rate.bytes_a_second for rate in rates], f"measured here, {rates[0].mode}"

@@ -1,0 +1,163 @@
+"""What `mlxglm fit` prints."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from mlxglm.cli.progress import format_duration
+from mlxglm.plan.footprint import Footprint
+from mlxglm.plan.forecast import PROMPT_LENGTHS, Forecast, Range, forecast_speed
+from mlxglm.plan.machine import Machine
+from mlxglm.plan.memory import Plan, plan_memory, plan_worker
+from mlxglm.plan.settings import GIB, Settings, format_size
+
+LABELS = {
+    "resident_weights": "Resident weights",
+    "expert_slab": "Expert slab",
+    "mtp_expert_slab": "MTP expert slab",
+    "kv": "KV cache, with indexer keys",
+    "mtp_kv": "MTP KV cache",
+    "prefill": "Prefill",
+    "prefix_cache": "Prefix cache",
+    "allocator_cache": "MLX allocator cache",
+    "runtime_reserve": "Runtime reserve",
+}
+
+
+class Drives(NamedTuple):
+    rates: list[float]  # bytes a second
+    origin: str
+
+
+class Outlook(NamedTuple):
+    machine: Machine
+    macs: int
+    plan: Plan
+    all_slots: int  # on all Macs
+    forecast: Forecast | None  # None if it does not fit
+
+
+def assess(footprint: Footprint, machine: Machine, settings: Settings, drives: Drives) -> Outlook:
+    plan = plan_memory(footprint, machine, settings)
+    slots = plan.expert_slots + (settings.macs - 1) * plan_worker(footprint, machine, settings).expert_slots
+    forecast = forecast_speed(footprint, slots, drives.rates, settings.macs) if plan.fits else None
+    return Outlook(machine, settings.macs, plan, slots, forecast)
+
+
+def as_json(
+    name: str, footprint: Footprint, drives: Drives, outlook: Outlook, others: Sequence[Outlook]
+) -> dict[str, Any]:
+    mtp = footprint.mtp
+    sizes = {
+        "total_bytes": footprint.total_bytes,
+        "unrouted_bytes": footprint.main.unrouted_bytes,
+        "expert_bytes": footprint.main.expert_bytes,
+        "mtp_unrouted_bytes": mtp.unrouted_bytes if mtp else 0,
+        "mtp_expert_bytes": mtp.expert_bytes if mtp else 0,
+        "indexer_bytes": footprint.indexer_bytes,
+        "embedding_bytes": footprint.embedding_bytes,
+    }
+    result = {"model": name, **_outlook_json(outlook), "checkpoint": sizes, "ssd_gbps": [r / 1e9 for r in drives.rates]}
+    return result | ({"skus": [_outlook_json(other) for other in others]} if others else {})
+
+
+def _outlook_json(outlook: Outlook) -> dict[str, Any]:
+    plan, forecast = outlook.plan, outlook.forecast
+    fields = ("fits", "problem", "cures", "limit_bytes", "planned_bytes", "items", "expert_slots", "working_slots")
+    return {
+        **{name: getattr(plan, name) for name in (*fields, "context_length", "max_context_length", "batch", "mtp")},
+        "ram_bytes": outlook.machine.ram_bytes,
+        "forecast": forecast and vars(forecast),
+    }
+
+
+def show(name: str, footprint: Footprint, drives: Drives, outlook: Outlook, others: Sequence[Outlook]) -> None:
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    machine, plan, forecast = outlook.machine, outlook.plan, outlook.forecast
+    where = "this machine" if machine.free_bytes is not None else "an idle Mac"
+    console.print(f"{name}: {footprint.total_bytes / 1e9:,.2f} GB on disk")
+    console.print(f"On {where} with {machine.ram_bytes / GIB:.0f} GB of memory:")
+    console.print(_plan_table(outlook), soft_wrap=False)
+    if plan.fits:
+        console.print("FITS", style="bold green", end="")
+        console.print(f", with a context of {plan.context_length:,} tokens and {'the' if plan.mtp else 'no'} MTP head.")
+    else:
+        console.print("DOES NOT FIT. ", style="bold red", end="")
+        console.print(plan.problem)
+        console.print(f"It fits with {' or with '.join(plan.cures)}." if plan.cures else "No flags make it fit.")
+    if plan.max_context_length:
+        console.print(f"The largest safe context is {plan.max_context_length:,} tokens, with few or no experts cached.")
+    for note in _notes(footprint, outlook):
+        console.print(note)
+
+    disks = f"{' + '.join(f'{rate / 1e9:.2g}' for rate in drives.rates)} GB/s of SSD ({drives.origin})"
+    if forecast:
+        several = (
+            f" on each of {outlook.macs} Macs, with {outlook.all_slots:,} slots in all" if outlook.macs > 1 else ""
+        )
+        console.print(f"\nForecast, not a measurement, for {disks}{several}:")
+        hits = f"{forecast.hit_rate.low:.0%} to {forecast.hit_rate.high:.0%} of experts cached"
+        console.print(f"  {'Decoding':<38}{_speed(forecast)} tok/s ({hits})")
+        for tokens, seconds in forecast.first_token_seconds.items():
+            console.print(f"  {f'First token of a {tokens:,}-token prompt':<38}{_durations(seconds)}")
+        if forecast.tokens_a_second.high < 1:
+            reply = Range(300 / forecast.tokens_a_second.high, 300 / forecast.tokens_a_second.low)
+            console.print(f"That is slow: a 300-token answer takes {_durations(reply)}. It suits work that can wait.")
+    if others:
+        console.print(f"\nOther Macs, at their default budgets. Speeds are a forecast for {disks}.")
+        console.print(_sku_table(others), soft_wrap=False)
+
+
+def _plan_table(outlook: Outlook) -> Table:
+    plan = outlook.plan
+    table = Table("Item", "Size", "", box=box.SIMPLE_HEAD)
+    table.columns[1].justify = "right"
+    remarks = {
+        "expert_slab": f"{plan.expert_slots:,} cache slots, {plan.working_slots} working",
+        "kv": f"{plan.batch} x {plan.context_length:,} tokens",
+    }
+    for item, nbytes in plan.items.items():
+        table.add_row(LABELS[item], format_size(nbytes), remarks.get(item, ""))
+    table.add_section()
+    table.add_row("Process plan", format_size(plan.planned_bytes))
+    table.add_row("Limit", format_size(plan.limit_bytes))
+    table.add_row("Headroom for macOS", format_size(outlook.machine.ram_bytes - plan.planned_bytes))
+    return table
+
+
+def _notes(footprint: Footprint, outlook: Outlook) -> list[str]:
+    notes, wired = [], outlook.machine.working_set_bytes
+    if outlook.plan.fits and wired and outlook.plan.planned_bytes > wired:
+        notes.append(
+            f"macOS wires about {format_size(wired)} by default and may compress the rest, which is slow. "
+            f"`sudo sysctl iogpu.wired_limit_mb={outlook.plan.limit_bytes >> 20}` raises that until the next restart."
+        )
+    if not footprint.indexer_bytes:
+        notes.append("There are no indexer weights in this plan. `mlxglm download` adds them to GLM-5.2 (0.2 GB).")
+    if footprint.mtp_is_broken:
+        notes.append("This checkpoint's MTP layer is the broken int4 one, and is not used.")
+    return notes
+
+
+def _sku_table(outlooks: Sequence[Outlook]) -> Table:
+    tokens = PROMPT_LENGTHS[1]
+    table = Table("Memory", "Fits", "Slots", "Context", "tok/s", f"{tokens:,}-token prompt", box=box.SIMPLE_HEAD)
+    for machine, _, plan, slots, forecast in outlooks:
+        memory = f"{machine.ram_bytes // GIB} GB"
+        if forecast:
+            first_token = _durations(forecast.first_token_seconds[tokens])
+            table.add_row(memory, "yes", f"{slots:,}", f"{plan.context_length:,}", _speed(forecast), first_token)
+        else:
+            table.add_row(memory, "no")
+    return table
+
+
+def _speed(forecast: Forecast) -> str:
+    return " to ".join(f"{speed:.2f}" if speed < 10 else f"{speed:,.0f}" for speed in forecast.tokens_a_second)
+
+
+def _durations(seconds: Range) -> str:
+    return " to ".join(dict.fromkeys(map(format_duration, seconds)))

@@ -1,0 +1,123 @@
+"""Flags that several commands share. Each group is a function from its flags to the values that they set."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mlxglm.errors import SettingsError
+from mlxglm.plan.settings import parse_size, parse_switch
+
+Values = dict[str, Any]
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id, or `demo`, a tiny test model.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The longest reply. Default: to the end of the context.")
+]
+Thinking = Annotated[str, typer.Option(metavar="on|off", help="Whether the model reasons before it answers.")]
+ChatTemplate = Annotated[Path | None, typer.Option(metavar="FILE", help="A jinja template to use for chats.")]
+CacheDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where prompts are cached. Default: your cache folder.")
+]
+
+
+def with_groups(**groups: Callable[..., Values]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replace each named parameter of a command by a group's flags, and pass it the group's values."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+        @wraps(command)
+        def run(**given: Any) -> None:
+            values = {name: groups[name](**{flag: given.pop(flag) for flag in own}) for name, own in members.items()}
+            command(**given, **values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        everything = [*own, *(p for parameters in members.values() for p in parameters.values())]
+        run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+            [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in everything]
+        )
+        run.__annotations__ = {p.name: p.annotation for p in everything}
+        return run
+
+    return decorate
+
+
+def model_flags(
+    memory_budget: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most memory to use, such as 25GiB. Default: what is safe.")
+    ] = None,
+    context_length: Annotated[
+        int | None, typer.Option("--context-length", "--ctx", metavar="N", help="Tokens of prompt and reply together.")
+    ] = None,
+    batch: Annotated[int, typer.Option(metavar="N", help="Requests that run at once, each with its own context.")] = 1,
+    mtp: Annotated[str, typer.Option(metavar="auto|on|off", help="Draft with the model's own MTP head.")] = "auto",
+    draft_kind: Annotated[
+        str, typer.Option(metavar="auto|mtp|ngram", help="Draft with the head, by copying from the prompt, or both.")
+    ] = "auto",
+    num_draft_tokens: Annotated[int, typer.Option(metavar="N", help="The head's depth; 0 turns all drafts off.")] = 3,
+    expert_slots: Annotated[
+        int | None, typer.Option(metavar="N", help="Experts to cache, all layers together. Default: all that fit.")
+    ] = None,
+    kv_dtype: Annotated[str, typer.Option(metavar="float16|float32", help="Of the attention cache.")] = "float16",
+    attention: Annotated[str, typer.Option(metavar="auto|dense", help="dense ignores the indexer.")] = "auto",
+    backend: Annotated[str, typer.Option(metavar="auto|metal|cpu|reference", help="Which kernels to use.")] = "auto",
+    mirror: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Copies of some shards on another drive. Repeatable.")
+    ] = None,
+) -> Values:
+    return {
+        "memory_budget": None if memory_budget is None else parse_size(memory_budget, "--memory-budget"),
+        "context_length": context_length,
+        "batch": batch,
+        "mtp": parse_switch(mtp),
+        "draft_kind": draft_kind.lower(),
+        "num_draft_tokens": num_draft_tokens,
+        "expert_slots": expert_slots,
+        "kv_dtype": kv_dtype.lower(),
+        "attention": attention.lower(),
+        "backend": backend.lower(),
+        "mirrors": tuple(folder.expanduser() for folder in mirror or ()),
+    }
+
+
+def cache_flags(
+    cache_dir: CacheDir = None,
+    cache_size: Annotated[str, typer.Option(metavar="SIZE", help="The most disk that cached prompts take.")] = "32GiB",
+    no_disk_cache: Annotated[bool, typer.Option("--no-disk-cache", help="Cache prompts in memory only.")] = False,
+) -> Values:
+    return {
+        "cache_dir": cache_dir and cache_dir.expanduser(),
+        "cache_size": parse_size(cache_size, "--cache-size"),
+        "prompt_cache": "memory" if no_disk_cache else "disk",
+    }
+
+
+def sampling_flags(
+    temperature: Annotated[
+        float | None, typer.Option("--temperature", "--temp", min=0, max=2, metavar="T", help="0 is greedy.")
+    ] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, metavar="P", help="Keep this much probability.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=-1, metavar="K", help="Keep this many tokens; 0 keeps all.")] = None,
+    min_p: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, metavar="P", help="Keep tokens at least P times as likely as the best."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
+) -> Values:
+    """Only those that were given: the checkpoint's generation_config.json has the defaults."""
+    if any(value is not None and math.isnan(value) for value in (temperature, top_p, min_p)):
+        raise SettingsError("--temperature, --top-p and --min-p must be numbers, not NaN.")
+    values = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def is_on(value: str, flag: str) -> bool:
+    if (word := parse_switch(value)) not in ("on", "off"):
+        raise SettingsError(f"{flag} must be on or off, not {value!r}.")
+    return word == "on"

@@ -1,0 +1,77 @@
+"""What the commands that run the model have in common."""
+
+import json
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import typer
+
+from mlxglm.cli.flags import Values
+from mlxglm.errors import SettingsError
+from mlxglm.plan.settings import Settings, format_size
+
+if TYPE_CHECKING:
+    from mlxglm.chat import ChatTokenizer
+    from mlxglm.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+
+class Launch(NamedTuple):
+    """A model that has been found, and not yet loaded."""
+
+    folder: Path
+    settings: Settings
+    tokenizer: "ChatTokenizer"
+
+    def load(self) -> "Engine":
+        from mlxglm.checkpoint.locate import DEMO_FOLDER
+        from mlxglm.engine.engine import Engine
+
+        log.info(
+            "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.folder == DEMO_FOLDER else self.folder
+        )
+        engine = Engine(*self)
+        plan = engine.plan
+        log.info(
+            "Loaded on the %s back end: %s planned, %s expert slots, a context of %s, MTP %s.",
+            engine.backend,
+            format_size(plan.planned_bytes),
+            f"{plan.expert_slots:,}",
+            f"{plan.context_length:,}",
+            self.settings.mtp if engine.mtp else "off",
+        )
+        return engine
+
+
+def prepare(model: str, values: Values, chat_template: Path | None = None) -> Launch:
+    """`mlx.launch` starts the same command on every Mac, so on any rank but 0 this becomes a worker, and exits."""
+    from mlxglm.chat import ChatTokenizer
+    from mlxglm.checkpoint.config import parse_config, read_json_object
+    from mlxglm.checkpoint.locate import locate
+
+    rank, macs = place_in_ring()
+    settings, folder = Settings(**values, macs=macs), locate(model)
+    if rank:
+        from mlxglm.loading.build import run_worker
+
+        run_worker(folder, settings)
+        raise typer.Exit
+    # First, so that a wrong folder is not reported as a missing tokenizer.
+    parse_config(read_json_object(folder / "config.json"), str(folder / "config.json"))
+    return Launch(folder, settings, ChatTokenizer(folder, chat_template))
+
+
+def place_in_ring() -> tuple[int, int]:
+    """This process's rank, and the number of ranks, from the variables that `mlx.launch` sets."""
+    hostfile, rank = os.environ.get("MLX_HOSTFILE"), os.environ.get("MLX_RANK")
+    if not (hostfile and rank):
+        return 0, 1
+    with suppress(OSError, ValueError, TypeError):
+        macs = len(json.loads(Path(hostfile).read_bytes().strip() or b"[[]]"))  # empty for a single host
+        if 0 <= int(rank) < macs:
+            return int(rank), macs
+    raise SettingsError(f"MLX_HOSTFILE ({hostfile}) must be a JSON list of hosts, and MLX_RANK ({rank}) one of them.")

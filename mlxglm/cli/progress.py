@@ -1,0 +1,44 @@
+"""Showing a prompt's progress on stderr."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn
+from rich.progress import Progress as Bars
+
+from mlxglm.engine.events import Progress
+
+LINE_SECONDS = 10  # between lines, where stderr is not a terminal
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def prefill_bar() -> Iterator[Callable[[Progress], None]]:
+    """The bar goes away when the prompt is done, or else with the block."""
+    console = Console(stderr=True)
+    columns = "Reading the prompt", BarColumn(), TaskProgressColumn(), "{task.description}"
+    bars = Bars(*columns, console=console, transient=True, redirect_stdout=False)
+    task, last_line = bars.add_task("", total=1), time.monotonic()
+
+    def show(progress: Progress) -> None:
+        nonlocal last_line
+        left = "" if progress.seconds_left is None else f"{format_duration(progress.seconds_left)} left"
+        if console.is_terminal:
+            bars.update(task, completed=progress.fraction, description=left)
+            bars.live.start() if progress.fraction < 1 else bars.live.stop()
+        elif time.monotonic() >= last_line + LINE_SECONDS:
+            last_line = time.monotonic()
+            print(f"Reading the prompt: {progress.fraction:.0%}, {left}", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        bars.live.stop()

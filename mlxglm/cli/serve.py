@@ -1,0 +1,47 @@
+"""`mlxglm serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mlxglm.cli import flags
+from mlxglm.cli.launch import prepare
+
+
+@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
+def serve(
+    model: flags.Model,
+    sampling: flags.Values,
+    values: flags.Values,
+    caching: flags.Values,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")] = 8080,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="MLXGLM_API_KEY", help="A secret that clients must send.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="A web origin that may call the server. Repeatable.")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(metavar="N", help="Requests that may wait; more get a 429.")] = 64,
+    max_tokens: flags.MaxTokens = None,
+    thinking: flags.Thinking = "off",
+    chat_template: flags.ChatTemplate = None,
+) -> None:
+    """Serve the OpenAI and Anthropic APIs, and a chat page. Sampling flags set the defaults for requests."""
+    from mlxglm.server.options import ServerOptions
+
+    options = ServerOptions(
+        model_name=Path(model).resolve().name if model != "demo" and Path(model).is_dir() else model,
+        host=host,
+        port=port,
+        api_key=api_key,
+        allowed_origins=tuple(allow_origin or ()),
+        thinking=flags.is_on(thinking, "--thinking"),
+        max_tokens=max_tokens,
+        sampling=sampling,
+    )
+    launch = prepare(model, values | caching | {"max_queue": max_queue}, chat_template)
+    from mlxglm.server import run
+
+    run.serve(launch.load, launch.tokenizer, options)

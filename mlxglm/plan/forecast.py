@@ -1,0 +1,85 @@
+"""A forecast of speed, as a range. It rests on other engines' published runs; docs/memory-and-speed.md has them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import comb
+from typing import NamedTuple
+
+import numpy as np
+
+from mlxglm.plan.footprint import Footprint, recommended_footprint
+from mlxglm.plan.tiles import SPAN_TOKENS
+
+PROMPT_LENGTHS = (100, 2000, 16000)
+
+# Hit rates from replays of real GLM-5.2 routing, by slots for each layer's 256 experts.
+SLOTS = (0, 1, 2, 4, 8, 16, 32, 48, 64, 256)
+LOW_HIT_RATES = (0, 0.025, 0.049, 0.098, 0.195, 0.286, 0.415, 0.511, 0.588, 1)  # LRU on every third token
+HIGH_HIT_RATES = (0, 0.063, 0.109, 0.175, 0.271, 0.387, 0.525, 0.612, 0.674, 1)  # the best simple policy
+# How many of a layer's 256 experts a prompt needs, by its tokens. The last point is extrapolated.
+TOKENS = (1, 32, 64, 128, 256, 2000)
+EXPERTS_NEEDED = (8, 98, 136, 175, 201, 256)
+
+COMPUTE_SECONDS = (0.21, 0.36)  # a token, without the disk: the fastest and slowest published for large Macs
+PREFILL_TOKENS_A_SECOND = (100.0, 10.0)  # 8 TFLOP/s of products; the only published figure
+DISK_USE = (1.0, 0.85)  # of the measured rate
+LINK_SECONDS = (0.0005, 0.002)  # assumed, for each sparse layer's exchange between Macs
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    hit_rate: Range
+    tokens_a_second: Range
+    first_token_seconds: dict[int, Range]  # by the prompt's length, with nothing of it cached
+
+
+def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float], macs: int = 1) -> Forecast:
+    """`slots` counts those of all Macs, and each Mac has drives with `drive_rates`, in bytes a second."""
+    c, layers = footprint.config, len(footprint.config.sparse_layers)
+    expert_bytes = footprint.main.expert_bytes / footprint.routed_experts
+    cached_share = min(1.0, slots / footprint.routed_experts)
+    size = min(1.0, footprint.main.unrouted_bytes / recommended_footprint().main.unrouted_bytes)
+    hit_rates, token_seconds, prompt_seconds = [], [], []
+    for end, curve in enumerate((HIGH_HIT_RATES, LOW_HIT_RATES)):  # the fast end, then the slow one
+        rate = sum(drive_rates) * DISK_USE[end]
+        hit_rate = float(np.interp(256 * cached_share, SLOTS, curve))
+        reads = layers * _most_misses(c.experts_per_token, (1 - hit_rate) / macs, macs) * expert_bytes / rate
+        hit_rates.append(hit_rate)
+        token_seconds.append(reads + size * COMPUTE_SECONDS[end] + (macs > 1) * layers * LINK_SECONDS[end])
+
+        times = []
+        for tokens in PROMPT_LENGTHS:
+            needed = float(np.interp(tokens, TOKENS, EXPERTS_NEEDED)) / 256 * -(-tokens // SPAN_TOKENS)
+            reads = needed * (1 - cached_share) * footprint.main.expert_bytes / (rate * macs)
+            compute = size * tokens / PREFILL_TOKENS_A_SECOND[end]
+            times.append(reads + compute if end else max(reads, compute))  # at best they overlap fully
+        prompt_seconds.append(times)
+    return Forecast(
+        Range(hit_rates[1], hit_rates[0]),
+        Range(1 / token_seconds[1], 1 / token_seconds[0]),
+        {tokens: Range(fast, slow) for tokens, fast, slow in zip(PROMPT_LENGTHS, *prompt_seconds, strict=True)},
+    )
+
+
+def _most_misses(experts: int, chance: float, macs: int) -> float:
+    """A layer waits for the Mac with most to read. Each of its experts is a miss on a given Mac with `chance`."""
+
+    def at_most(limit: int) -> float:
+        ways = np.ones(1)  # ways[n]: the orders in which n misses fall on the Macs so far, none with over `limit`
+        for _ in range(macs):
+            ways = np.array(
+                [
+                    sum(comb(n, own) * ways[n - own] for own in range(min(limit, n) + 1) if n - own < len(ways))
+                    for n in range(experts + 1)
+                ]
+            )
+        return float(
+            sum(comb(experts, n) * w * chance**n * (1 - chance * macs) ** (experts - n) for n, w in enumerate(ways))
+        )
+
+    return sum(1 - at_most(limit) for limit in range(experts))
