@@ -75,7 +75,7 @@ METAL_FUNC void multiply_rows(
     thread float* sums) {
   constexpr uint PIECES = COLS / 16;
   constexpr uint STAGE = DEPTH * 32;
-  constexpr bool RAGGED = PIECES % STAGE != 0;  // then the last stage repeats the last piece, with zeros for x
+  constexpr bool RAGGED = PIECES % STAGE != 0;  // then lanes past the row's end load its last piece and ignore it
   constexpr uint PAIRS = BITS / 4;              // of words in a piece; a pair is the widest load that is aligned
   constexpr uint GROUPS = (COLS + GROUP - 1) / GROUP;
   constexpr uint FLIP = SIGNED != 0 ? 0x80808080u : 0u;
@@ -97,7 +97,7 @@ METAL_FUNC void multiply_rows(
       const uint column = (first + d * 32) * 16 + index * 4;
       UNROLL
       for (int t = 0; t < TOKENS; t++) {
-        fetched[d][t] = RAGGED && column >= COLS ? float4(0.0f, 0.0f, 0.0f, 0.0f) : load_four(x + starts[t] + column);
+        fetched[d][t] = load_four(x + starts[t] + (RAGGED ? min(column, uint(COLS - 4)) : column));
       }
       const uint piece = RAGGED ? min(first + d * 32 + lane, PIECES - 1) : first + d * 32 + lane;
       UNROLL
@@ -122,8 +122,10 @@ METAL_FUNC void multiply_rows(
     threadgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL
     for (uint d = 0; d < DEPTH; d++) {
-      add_pieces<BITS, TOKENS, TILE, DEPTH * 32 * PIECE_STRIDE>(
-          pieces[d], scales[d], staged + (d * 32 + lane) * PIECE_STRIDE, two_to_23, sums);
+      if (!RAGGED || first + d * 32 + lane < PIECES) {
+        add_pieces<BITS, TOKENS, TILE, DEPTH * 32 * PIECE_STRIDE>(
+            pieces[d], scales[d], staged + (d * 32 + lane) * PIECE_STRIDE, two_to_23, sums);
+      }
     }
   }
   UNROLL

@@ -8,7 +8,6 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -116,7 +115,8 @@ def _time(ops: Ops, operation: str) -> tuple[float, float]:
 
 
 def _timings_path() -> Path:
-    key = f"{mx.device_info()['device_name']} {version('mlx')} {metal_sources.fingerprint()}"
+    version = mx.__version__  # type: ignore[attr-defined]
+    key = f"{mx.device_info()['device_name']} {version} {metal_sources.fingerprint()}"
     return platformdirs.user_cache_path("mlxglm") / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 

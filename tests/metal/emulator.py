@@ -14,6 +14,7 @@ from scripts.gpu.launch import Launch, Value, translate
 HERE = Path(__file__).parent
 CLANG = ["clang++", "-std=c++17", f"-I{HERE}"]
 SANITIZERS = ["-fsanitize=address,alignment,array-bounds,shift,signed-integer-overflow", "-fno-sanitize-recover=all"]
+ASAN_OPTIONS = "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0:quarantine_size_mb=1"
 STRICT = ["-Wall", "-Wshadow", "-Wdouble-promotion", "-Wno-unused-function", "-Werror"]
 THREADGROUP_ARRAY = re.compile(r"^threadgroup (\w+) (\w+)(\[.+?\]);", re.MULTILINE)
 
@@ -25,7 +26,8 @@ class Emulator:
         self._folder = folder
         self._libraries = {}
         self._runner = None
-        self._clang(*SANITIZERS, "-O1", "-rdynamic", HERE / "runner.cpp", "-o", "runner", "-ldl")
+        self._clang("-O2", "-c", HERE / "runner.cpp")
+        self._clang(*SANITIZERS, "-rdynamic", "runner.o", "-o", "runner", "-ldl")
 
     def close(self):
         if self._runner:
@@ -49,7 +51,7 @@ class Emulator:
         self._runner = self._runner or subprocess.Popen(
             [self._folder / "runner"],
             cwd=self._folder,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"},
+            env=os.environ | {"ASAN_OPTIONS": ASAN_OPTIONS},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

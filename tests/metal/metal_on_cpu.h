@@ -29,11 +29,12 @@ typedef float packed_float4 __attribute__((ext_vector_type(4), aligned(4)));
 typedef ushort half4 __attribute__((ext_vector_type(4)));
 typedef ushort packed_half4 __attribute__((ext_vector_type(4), aligned(2)));
 
-// The runner provides these. `exchange` waits for the whole SIMD group, and returns the value of each of its lanes.
-extern "C" const uint* exchange(uint value, int line);
+// The runner provides these. By the line it tells whether threads that wait for each other are in the same place.
+extern "C" float simd_shuffle_xor(float value, ushort mask, int line = __builtin_LINE());
+extern "C" float simd_sum(float value, int line = __builtin_LINE());
+extern "C" uint simd_prefix_exclusive_sum(uint value, int line = __builtin_LINE());
 extern "C" void wait_for_threadgroup(int line);
 extern "C" void* threadgroup_memory(size_t bytes, int line);
-extern "C" uint lane_in_simdgroup();
 extern "C" float widen(ushort bits);
 
 struct Attributes {
@@ -60,28 +61,6 @@ METAL_FUNC float fabs(float x) { return __builtin_fabsf(x); }
 METAL_FUNC float exp(float x) { return __builtin_expf(x); }
 METAL_FUNC uint popcount(uint bits) { return uint(__builtin_popcount(bits)); }
 METAL_FUNC uint ctz(uint bits) { return uint(__builtin_ctz(bits)); }
-
-METAL_FUNC float simd_shuffle_xor(float value, ushort mask, int line = __builtin_LINE()) {
-  return as_type<float>(exchange(as_type<uint>(value), line)[lane_in_simdgroup() ^ mask]);
-}
-
-METAL_FUNC float simd_sum(float value, int line = __builtin_LINE()) {
-  const uint* values = exchange(as_type<uint>(value), line);
-  float sum = 0.0f;
-  for (uint lane = 0; lane < 32; lane++) {
-    sum += __builtin_bit_cast(float, values[lane]);
-  }
-  return sum;
-}
-
-METAL_FUNC uint simd_prefix_exclusive_sum(uint value, int line = __builtin_LINE()) {
-  const uint* values = exchange(value, line);
-  uint sum = 0;
-  for (uint lane = lane_in_simdgroup(); lane > 0; lane--) {
-    sum += values[lane - 1];
-  }
-  return sum;
-}
 
 enum class mem_flags { mem_threadgroup };
 METAL_FUNC void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) { wait_for_threadgroup(line); }

@@ -27,7 +27,6 @@ static struct Fiber {
   uint exchanges;
 } fibers[MAX_THREADS];
 static jmp_buf scheduler;
-static uint exchanged[2][MAX_THREADS];  // one lane may offer its next value before another has read the last
 static struct { void* memory; int line; } arrays[MAX_ARRAYS];
 static size_t array_count, group_bytes;
 
@@ -58,14 +57,33 @@ static void resume(uint index) {
   if (!_setjmp(scheduler)) jump(fibers[index].context, 1);
 }
 
-extern "C" uint lane_in_simdgroup() { return current % LANES; }
 extern "C" void wait_for_threadgroup(int line) { suspend(BARRIER, line); }
 
-extern "C" const uint* exchange(uint value, int line) {
-  uint* values = exchanged[fibers[current].exchanges++ % 2];
+// Waits for the whole SIMD group, and returns the value of each of its lanes.
+template <typename T>
+static const T* exchange(T value, int line) {
+  static T offered[2][MAX_THREADS];  // one lane may offer its next value before another has read the last
+  T* values = offered[fibers[current].exchanges++ % 2];
   values[current] = value;
   suspend(EXCHANGE, line);
   return values + current / LANES * LANES;
+}
+
+template <typename T>
+static T sum_of(const T* values, uint count) {
+  T sum = 0;
+  for (uint i = 0; i < count; i++) sum += values[i];
+  return sum;
+}
+
+extern "C" float simd_shuffle_xor(float value, ushort mask, int line) {
+  return exchange(value, line)[current % LANES ^ mask];
+}
+
+extern "C" float simd_sum(float value, int line) { return sum_of(exchange(value, line), LANES); }
+
+extern "C" uint simd_prefix_exclusive_sum(uint value, int line) {
+  return sum_of(exchange(value, line), current % LANES);
 }
 
 extern "C" void* threadgroup_memory(size_t bytes, int line) {
@@ -125,7 +143,7 @@ static void run_threadgroup(bool backwards) {
 static char* read_buffer(size_t& bytes) {
   require(scanf("%zu", &bytes) == 1 && getchar() == '\n', "bad request");
   char* memory = (char*)malloc(8 + bytes);
-  ASAN_POISON_MEMORY_REGION(memory, 8);
+  __asan_poison_memory_region(memory, 8);
   require(fread(memory + 8, 1, bytes, stdin) == bytes, "bad request");
   return memory + 8;
 }

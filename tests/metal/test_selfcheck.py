@@ -80,14 +80,14 @@ def test_remembered_timings_do_not_skip_the_check(timed, unchecked, monkeypatch)
 @pytest.mark.parametrize(
     ("target", "changed"),
     [
-        ("mlxglm.ops.metal_sources.fingerprint", "other sources"),
-        ("mlxglm.ops.selfcheck.version", "another MLX"),
-        ("mlx.core.device_info", {"device_name": "another chip"}),
+        ("mlxglm.ops.metal_sources.fingerprint", lambda: "other sources"),
+        ("mlx.core.__version__", "another MLX"),
+        ("mlx.core.device_info", lambda: {"device_name": "another chip"}),
     ],
 )
 def test_timings_belong_to_one_setup(timed, unchecked, monkeypatch, target, changed):
     checked_metal_ops()
-    monkeypatch.setattr(target, lambda *_: changed)
+    monkeypatch.setattr(target, changed)
     checked_metal_ops()
     assert len(timed) == 2 * len(KERNELS)
 
