@@ -19,14 +19,19 @@ INT8_FLIPPED = Encoding("symmetric", 8, 0)
 
 
 def checks(operation: str) -> list[Trial]:
-    """Every encoding, the fewest and most rows, short last groups, and sizes that fill no tile."""
+    """Every encoding, the fewest and most rows, short last groups, and sizes that do and do not fill whole tiles."""
     if operation == "linear":
-        cases = (1, INT4_G64), (8, INT4_G64), (2, INT4_ROW), (1, INT8_FLIPPED), (3, INT8_SIGNED)
-        return [linear_trial(tokens, 44, 2064, encoding) for tokens, encoding in cases]
+        return [
+            linear_trial(1, 48, 6144, INT4_G64),
+            linear_trial(8, 44, 2064, INT4_G64),
+            linear_trial(2, 44, 2064, INT4_ROW),
+            linear_trial(1, 44, 2064, INT8_FLIPPED),
+            linear_trial(3, 48, 2048, INT8_SIGNED),
+        ]
     if operation == "mlps":
         return [
             mlps_trial([1] * 8 + [8], 272, 80, [INT4_G64] * 3),
-            mlps_trial([2, 2], 272, 80, [INT4_ROW, INT4_ROW, INT8_FLIPPED]),
+            mlps_trial([2, 2], 1024, 64, [INT4_ROW, INT4_ROW, INT8_FLIPPED]),
             mlps_trial([1], 272, 80, [INT8_SIGNED] * 3),
         ]
     return [select_trial(2, 2600, dtype) for dtype in (mx.float16, mx.float32)]
