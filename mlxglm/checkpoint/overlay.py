@@ -46,7 +46,7 @@ def add_overlay(folder: Path, progress: Progress = quiet) -> Path | None:
         path = beside
     else:
         # A snapshot mirrors its repository, and the Hub client deletes it with the revision.
-        path = beside if os.access(folder, os.W_OK) and not snapshot_repo(folder) and not apart.exists() else apart
+        path = beside if os.access(folder, os.W_OK) and not snapshot_repo(folder) else apart
     if _is_sound(path, config):
         return None
 

@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
         if self.block_scales is None:
             return np.frombuffer(data, DTYPES[self.source.dtype]).astype(np.float32).reshape(count, self.cols)
         table = np.arange(256, dtype=np.uint8).view(DTYPES["F8_E4M3"]).astype(np.float32)  # faster than `astype`
-        values = table.take(np.frombuffer(data, np.uint8)).reshape(count, self.cols)
+        values = table.take(np.frombuffer(data, np.uint8), mode="clip").reshape(count, self.cols)
         scales = read_tensor(self.block_scales, read).astype(np.float32)[first // FP8_BLOCK :]
         for row, block_scales in zip(range(0, count, FP8_BLOCK), scales, strict=False):
             values[row : row + FP8_BLOCK] *= block_scales.repeat(FP8_BLOCK)[: self.cols]
@@ -66,11 +66,13 @@ def quantize(values: NDArray[np.float32], bits: int, group: int) -> tuple[bytes,
     """Codes and float32 scales. int8 is signed; int4 is offset by 8, with the even column in the low bits."""
     largest = 2 ** (bits - 1) - 1
     groups = values.reshape(-1, group)
-    scales = np.maximum(np.abs(groups).max(axis=1, keepdims=True) / np.float32(largest), np.float32(1e-8))
+    # Magnitudes are ordered as their bits are, and NumPy compares integers twice as fast.
+    peaks = np.abs(groups).view(np.int32).max(axis=1, keepdims=True).view(np.float32)
+    scales = np.maximum(peaks / np.float32(largest), np.float32(1e-8))
     codes = np.rint(groups / scales).astype(np.int8).ravel()
     if bits == 4:
-        nibbles = (codes + 8).view(np.uint8)
-        return (nibbles[0::2] | nibbles[1::2] << 4).tobytes(), scales.tobytes()
+        pairs = (codes + 8).view("<u2")
+        return (pairs | pairs >> 4).astype(np.uint8).tobytes(), scales.tobytes()
     return codes.tobytes(), scales.tobytes()
 
 

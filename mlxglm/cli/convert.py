@@ -7,8 +7,10 @@ import typer
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="The official FP8 or BF16 checkpoint: a folder or a cached Hub id.")],
-    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="The official FP8 or BF16 checkpoint: a folder or a cached Hub id.")
+    ],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
     encoding: Annotated[
         Literal["g64", "row"], typer.Option(help="One int4 scale for 64 weights, or for a row (smaller and worse).")
     ] = "g64",

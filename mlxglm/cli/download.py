@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +12,13 @@ import typer
 
 log = logging.getLogger(__name__)
 
+LINE_SECONDS = 30
+
 
 def download(
-    repo: Annotated[str | None, typer.Argument(help="A Hub id. Default: the recommended checkpoint, 429 GB.")] = None,
+    repo: Annotated[
+        str | None, typer.Argument(metavar="[REPO]", help="A Hub id. Default: the recommended checkpoint, 429 GB.")
+    ] = None,
     to: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder to use instead of the Hub cache.")] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the repository.")] = None,
     indexer: Annotated[
@@ -52,9 +57,11 @@ def _add_indexer(folder: Path) -> None:
 
 @contextmanager
 def byte_progress() -> Iterator[Callable[[str, int, int], None]]:
-    """One bar for each label. Where stderr is not a terminal, one line for each tenth instead."""
+    """One bar for each label. Where stderr is not a terminal, a line now and then instead."""
     from rich import progress as bars
     from rich.console import Console
+
+    from mlxglm.checkpoint.disk import size_text
 
     console = Console(stderr=True)
     columns = ("{task.description}", bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn())
@@ -62,15 +69,15 @@ def byte_progress() -> Iterator[Callable[[str, int, int], None]]:
         *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
     )
     tasks: dict[str, bars.TaskID] = {}
-    tenths: dict[str, int] = {}
+    next_line: dict[str, float] = {}
 
     def show(label: str, done: int, total: int) -> None:
         if label not in tasks:
             tasks[label] = display.add_task(label, total=total, completed=done)
         display.update(tasks[label], completed=done)
-        if not console.is_terminal and (tenth := 10 * done // total) > tenths.get(label, -1):
-            tenths[label] = tenth
-            typer.echo(f"{label}: {100 * done // total}% of {total / 1e6:,.0f} MB", err=True)
+        if not console.is_terminal and time.monotonic() >= next_line.get(label, 0):
+            next_line[label] = time.monotonic() + LINE_SECONDS
+            typer.echo(f"{label}: {size_text(done)} of {size_text(total)}", err=True)
 
     with display:
         yield show

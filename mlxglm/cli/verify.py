@@ -6,7 +6,9 @@ import typer
 
 
 def verify(
-    model: Annotated[str, typer.Argument(help="A folder, a downloaded Hub id, or `demo` (a tiny test model).")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, a downloaded Hub id, or `demo` (a tiny test model).")
+    ],
     hashes: Annotated[bool, typer.Option("--hashes", help="Also check every byte against its recorded hash.")] = False,
 ) -> None:
     """Check that a checkpoint is whole, and name the files to fetch again if it is not."""

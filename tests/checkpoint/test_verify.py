@@ -6,6 +6,7 @@ import shlex
 import pytest
 from huggingface_hub import hf_hub_download
 
+from mlxglm.checkpoint.disk import writing_in
 from mlxglm.checkpoint.download import download
 from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
 from mlxglm.checkpoint.manifest import MANIFEST_NAME
@@ -67,6 +68,14 @@ def test_every_fault_is_named_at_once_and_repaired(downloaded):
     assert faults == ["config.json", "out-00000.safetensors", "out-00002.safetensors", "tokenizer.json"]
     follow(cure)
     assert contents(downloaded) == DEMO
+
+
+def test_damage_that_cannot_be_recorded_is_still_reported(hub, tmp_path, caplog):
+    hub.publish(REPO, DEMO_FOLDER)
+    rot(download(REPO, tmp_path) / "out-00003.safetensors")
+    with writing_in(tmp_path):
+        assert faults_and_cure(tmp_path, "--hashes")[0] == ["out-00003.safetensors"]
+    assert "Delete the files" in caplog.text
 
 
 def test_the_manifest_notices_a_lost_optional_shard(hub):
