@@ -1,0 +1,108 @@
+"""A chat in the terminal."""
+
+import importlib
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from typing import cast
+
+from rich.console import Console
+
+from mlxglm.chat import ChatTokenizer, Reply, ReplyParser
+from mlxglm.cli.progress import prefill_bar
+from mlxglm.cli.transcript import Transcript
+from mlxglm.engine.engine import Engine
+from mlxglm.engine.events import Event, Finished, Progress, Token
+from mlxglm.engine.request import Request, Sampling
+from mlxglm.errors import ReadError, RequestError
+
+_FENCE = '"""'
+_HELP = f"/new starts over, {_FENCE} opens and closes a message of several lines, Ctrl-C stops a reply, Ctrl-D leaves."
+
+
+def converse(
+    engine: Engine,
+    tokenizer: ChatTokenizer,
+    *,
+    sampling: Sampling,
+    thinking: bool,
+    max_tokens: int | None,
+    system: str | None,
+) -> None:
+    """Until the input ends. Each turn sends the whole conversation, whose start the engine has in its prompt cache."""
+    notes = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = list(opening)
+    for text in _inputs(notes):
+        if text.strip() == "/new":
+            messages = list(opening)
+            continue
+        question = {"role": "user", "content": text}
+        prompt = tokenizer.encode_chat([*messages, question], enable_thinking=thinking)
+        request = Request(prompt.ids, max_tokens, sampling, tokenizer.stop_ids)
+        try:
+            reply, note = _answer(engine, tokenizer, request, prompt.thinking)
+        except (RequestError, ReadError) as error:
+            notes.print(f"{error} The message was not kept; /new starts over.\n", style="not dim red")
+            continue
+        notes.print(f"{note}\n")
+        if reply != Reply():
+            messages += [question, {"role": "assistant", "content": reply.content, "reasoning": reply.reasoning}]
+
+
+def _inputs(notes: Console) -> Iterator[str]:
+    prompt = ""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            importlib.import_module("readline")  # Importing it gives `input` line editing and history.
+        prompt = "> " if sys.stdout.isatty() else ""
+        notes.print(_HELP)
+    while True:
+        try:
+            text = input(prompt)
+            if text.strip() == _FENCE:
+                text = "\n".join(iter(input, _FENCE))
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            notes.print("\nCtrl-D leaves.")  # A second Ctrl-C, meant for the reply, must not lose the conversation.
+            continue
+        except EOFError:
+            return
+        if text.strip() == "/exit":
+            return
+        if text.strip():
+            yield text
+
+
+def _answer(engine: Engine, tokenizer: ChatTokenizer, request: Request, thinking: bool) -> tuple[Reply, str]:
+    """Shows the reply as it comes. Gives what there is of it, and a line about how it went."""
+    parser, detokenizer, transcript = ReplyParser(thinking=thinking), tokenizer.detokenizer(), Transcript(Console())
+    try:
+        with closing(cast(Generator[Event, None, None], engine.events(request))) as events:
+            with prefill_bar() as show:
+                while isinstance(event := next(events), Progress):
+                    show(event)
+            with transcript:
+                while isinstance(event, Token):
+                    transcript.add(parser.feed(detokenizer.feed(event.id)))
+                    event = next(events)
+                transcript.add(parser.feed(detokenizer.finish()) + parser.finish())
+    except KeyboardInterrupt:
+        return transcript.reply, "Stopped."
+    assert isinstance(event, Finished)
+    if event.error is not None:
+        raise event.error
+    return transcript.reply, _summary(event)
+
+
+def _summary(finished: Finished) -> str:
+    stats = finished.stats
+    parts = [f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached), {stats.generated_tokens:,} out"]
+    if stats.decode_seconds > 0:
+        parts.append(f"{stats.generated_tokens / stats.decode_seconds:.1f} tok/s")
+    if needed := stats.expert_hits + stats.expert_misses:
+        parts.append(f"{stats.expert_hits / needed:.0%} expert hits")
+    if finished.reason == "length":
+        parts.append("cut at the token limit")
+    return " · ".join(parts)
