@@ -1,6 +1,8 @@
 """Constraints on a reply: JSON that fits a schema, a forced tool call, and a bound on the reasoning before them."""
 
 import json
+import subprocess
+import sys
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,16 @@ from mlxglm.engine.request import Constraint
 from mlxglm.errors import RequestError
 
 Mask = NDArray[np.bool_]
+
+MAX_GRAMMAR_CHARACTERS = 1 << 18
+TRIAL_SECONDS = 10
+# On a smaller stack than any of our own threads has, so that what passes here passes there.
+_TRIAL = """
+import resource, sys, threading, llguidance
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+threading.stack_size(1 << 20)
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+"""
 
 
 class JsonCompiler:
@@ -41,9 +53,24 @@ class JsonCompiler:
             )
         except ValueError as error:
             raise RequestError(f"The JSON schema cannot be read: {error}", "response_format") from None
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS or not _survives_trial(grammar):
+            raise RequestError("The JSON schema is too large or too intricate. Simplify it.", "response_format")
         reply = JsonReply(LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
         reply.allowed()  # Some faults show only in the first mask.
         return reply
+
+
+def _survives_trial(grammar: str) -> bool:
+    """Compiles in a process of its own first. A long chain of `$ref`s overflows llguidance's stack, and would take
+    the server with it; nor could a thread be stopped if the work had no end.
+    """
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        return not subprocess.run(
+            command, input=grammar.encode(), capture_output=True, timeout=TRIAL_SECONDS
+        ).returncode
+    except subprocess.TimeoutExpired:
+        return False
 
 
 class _Tokens:

@@ -141,6 +141,9 @@ def test_half_a_surrogate_pair_is_accepted(client, engine, path):
     assert "a\ufffd" in engine.next_job().prompt
 
 
+LONG_CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}}
+
+
 def schema_format(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
@@ -182,6 +185,8 @@ def schema_format(schema):
         (CHAT, schema_format({"type": "array", "uniqueItems": True}), "response_format"),
         (CHAT, schema_format({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
         (CHAT, schema_format({"const": "\ud83d"}), "response_format"),
+        (CHAT, schema_format({"const": "x" * 2**18}), "response_format"),
+        (CHAT, schema_format(LONG_CHAIN), "response_format"),
         (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
         (COMPLETIONS, {"prompt": [-1]}, "prompt"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
