@@ -64,6 +64,11 @@ def downloaded_folder(repo_id: str) -> Path | None:
     return max(ranked)[-1] if ranked else None
 
 
+def home_of(repo_id: str) -> Path:
+    """Where the repository is, or where `download` would put it."""
+    return downloaded_folder(repo_id) or cache_storage(repo_id)
+
+
 def vanished_folder(repo_id: str) -> Path | None:
     link = download_link(repo_id)
     return link.readlink() if link.is_symlink() and not link.exists() else None

@@ -27,14 +27,14 @@ def doctor(
     max_tokens: flags.MaxTokens = None,
 ) -> None:
     """Check the install, the kernels and the disk. Paste the output into a bug report. Exits 1 if a check fails."""
-    from mlxglm.checkpoint.locate import DEMO, RECOMMENDED_REPO, cache_storage
+    from mlxglm.checkpoint.locate import DEMO, RECOMMENDED_REPO, home_of
     from mlxglm.ops.backends import choose_ops
 
     launch, healthy = prepare(model or DEMO, values), True
     sections = (
         _versions(),
         _kernels(choose_ops(Settings(**values).backend)),
-        _disks([launch.folder if model else cache_storage(RECOMMENDED_REPO), *launch.settings.mirrors]),
+        _disks([launch.folder if model else home_of(RECOMMENDED_REPO), *launch.settings.mirrors]),
         _known_answer(launch),
     )
     for subject, result, good in (finding for section in sections for finding in section):
@@ -61,9 +61,11 @@ def _versions() -> Iterator[Finding]:
 
 
 def _kernels(ops: "Ops") -> Iterator[Finding]:
+    from mlxglm.ops.metal import MetalOps
     from mlxglm.ops.selfcheck import examine
 
-    yield "Back end", ops.name, True
+    own = f", with our kernels for {', '.join(sorted(ops.kernels)) or 'nothing'}" if isinstance(ops, MetalOps) else ""
+    yield "Back end", ops.name + own, True
     for report in examine(ops):
         result = report.error or "agrees with stock MLX"
         if report.seconds and report.stock_seconds:

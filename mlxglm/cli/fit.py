@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,7 +56,7 @@ def fit(
     outlook = fit_report.assess(footprint, machine, settings, drives)
     others = []
     if skus:
-        automatic = Settings(**values | {"memory_budget": None}, **caching, macs=macs)
+        automatic = replace(settings, memory_budget=None)
         others = [fit_report.assess(footprint, mac_with(gib * GIB), automatic, drives) for gib in MAC_MEMORY_GIB]
     if as_json:
         typer.echo(json.dumps(fit_report.as_json(name, footprint, drives, outlook, others), indent=2))
@@ -72,7 +73,7 @@ def _find(model: str | None) -> tuple[str, "Footprint", Path]:
     from mlxglm.plan.footprint import measure_footprint, recommended_footprint
 
     if model is None:
-        return locate.RECOMMENDED_REPO, recommended_footprint(), locate.cache_storage(locate.RECOMMENDED_REPO)
+        return locate.RECOMMENDED_REPO, recommended_footprint(), locate.home_of(locate.RECOMMENDED_REPO)
     try:
         folder = locate.locate(model)
         checkpoint = open_checkpoint(folder)
@@ -81,7 +82,10 @@ def _find(model: str | None) -> tuple[str, "Footprint", Path]:
             raise
         from mlxglm.checkpoint.remote import remote_checkpoint
 
-        folder, checkpoint = locate.cache_storage(model), remote_checkpoint(model)
+        footprint, recommended = measure_footprint(remote_checkpoint(model)), recommended_footprint()
+        if footprint.config == recommended.config:  # `download` adds the indexer, so plan for it.
+            footprint = replace(footprint, indexer_bytes=footprint.indexer_bytes or recommended.indexer_bytes)
+        return model, footprint, locate.home_of(model)
     return "demo, a tiny test model" if model == locate.DEMO else model, measure_footprint(checkpoint), folder
 
 

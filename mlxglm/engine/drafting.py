@@ -12,6 +12,7 @@ from mlxglm.engine.lookup import LONGEST_MATCH
 from mlxglm.model.glm import Glm
 from mlxglm.model.mtp import MtpHead
 from mlxglm.model.tiling import Segment
+from mlxglm.ops.host import to_host
 from mlxglm.plan.settings import Settings
 from mlxglm.plan.tiles import MAX_LOOKUP_TOKENS
 
@@ -95,7 +96,7 @@ class Drafter:
             segments = [Segment(run.cache, run.cache.length - 1 + depth, 1) for run in states]
             tokens = [guesses[run].tokens[-1] if depth else run.tokens[-1] for run in states]
             stepped = mtp.step(segments, tokens, mx.concatenate(list(states.values())))
-            logits = np.asarray(self._model.head(stepped))
+            logits = to_host(self._model.head(stepped))
             chains, states = list(states), {}
             for row, run in enumerate(chains):
                 guess, token = guesses[run], int(logits[row].argmax())

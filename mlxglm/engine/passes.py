@@ -14,6 +14,7 @@ from mlxglm.engine.prefix.cache import PrefixCache
 from mlxglm.model.glm import Glm
 from mlxglm.model.sweep import Sweep
 from mlxglm.model.tiling import Segment
+from mlxglm.ops.host import to_host
 
 READS_A_WRITE = 32  # An unfinished prefill is saved once it has read this many times what saving would write.
 WORTH_PAUSING_TOKENS = 64
@@ -95,7 +96,7 @@ class Prefill(Pass):
         for run, states in zip(list(self.segments), self.sweep.finish(), strict=True):
             try:
                 if run.cache.length + states.shape[0] == len(run.tokens):
-                    run.extend(np.asarray(self._model.head(states[-1:])), [])
+                    run.extend(to_host(self._model.head(states[-1:])), [])
                     run.job.state = "decode"
                 run.commit(states, self._model.mtp)
                 run.update_mtp_cache(self._model.mtp)
@@ -133,7 +134,7 @@ def decode_step(model: Glm, drafter: Drafter, runs: Sequence[Run], totals: Stats
             return
         step.advance()
     states = step.sweep.finish()
-    logits = np.asarray(model.head(mx.concatenate(states) if len(states) > 1 else states[0]))
+    logits = to_host(model.head(mx.concatenate(states) if len(states) > 1 else states[0]))
     drafter.break_even.observe(model.counters - before, time.perf_counter() - verifying)
 
     outcomes = []

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlxglm.experts.work import Counters
 from mlxglm.model.cache import LatentCache
 from mlxglm.model.glm import Glm
 from mlxglm.model.layer import Layer
+from mlxglm.ops.host import to_host
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def time_passes(model: Glm, cache: LatentCache, passes: Sequence[Sequence[int]])
     """Feed each list of tokens in one pass, and compute the last one's logits, as generating would."""
     began, before = time.perf_counter(), model.counters
     for tokens in passes:
-        np.asarray(model.head(model.states(tokens, cache)[-1:]))
+        to_host(model.head(model.states(tokens, cache)[-1:]))
     return Timing(sum(map(len, passes)), time.perf_counter() - began, model.counters - before)
 
 

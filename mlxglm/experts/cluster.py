@@ -19,6 +19,7 @@ from mlxglm.errors import PeerError, ReadError
 from mlxglm.experts.link import START_SECONDS, Link
 from mlxglm.experts.store import ExpertStore
 from mlxglm.experts.work import Counters, Outputs, Round, Visit, cut_into_rounds
+from mlxglm.ops.host import to_host
 from mlxglm.plan.tiles import ROUND_ROWS
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,7 @@ class _ClusterVisit:
         ids = np.zeros(x.shape[0] * c.experts_per_token, np.float32)
         for expert, pairs in (assignment for assignments in rounds for assignment in assignments):
             ids[pairs] = expert
-        columns = np.asarray(x), ids.reshape(x.shape[0], -1)
+        columns = to_host(x), ids.reshape(x.shape[0], -1)
 
         self._has_turn = cluster.turn.acquire()
         cluster.announce(VISIT, self._layer, x.shape[0])
@@ -165,7 +166,7 @@ def _serve_visit(link: Link, store: ExpertStore, layer: int, tokens: int) -> Non
             message = np.zeros((len(place) + 1, c.hidden), np.float32)
             try:
                 rows, pairs = next(outputs)
-                message[[place[pair] for pair in pairs]] = np.asarray(rows)
+                message[[place[pair] for pair in pairs]] = to_host(rows)
             except ReadError as error:
                 log.error("%s", error)
                 mx.synchronize()  # The GPU may still be reading the slots.

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.errors import PeerError
+from mlxglm.ops.host import to_host
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class Link:
 
     def all_sum(self, values: NDArray[Any], seconds: float | None = None) -> NDArray[Any]:
         def collective() -> NDArray[Any]:
-            return np.array(mx.distributed.all_sum(mx.array(values), group=self._group, stream=mx.cpu))
+            return to_host(mx.distributed.all_sum(mx.array(values), group=self._group, stream=mx.cpu))
 
         return self._call(collective, seconds or DEADLINE_SECONDS)
 

@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 
 # An expert's score is a weighted sum of its uses, each decayed at these half-lives, in tokens.
-HALF_LIVES = (1.0, 4.0, 32.0, 512.0)
-WEIGHTS = (1.0, 0.3, 0.1, 0.01)
+HALF_LIVES = (1.0, 4.0, 32.0, 256.0)
+WEIGHTS = (1.0, 0.3, 0.1, 0.0025)
+URGENCY = 0.5  # the bonus of the layer that runs next, over the one that just ran and must wait a whole token
 
 
 class Policy(Protocol):
@@ -34,6 +35,7 @@ class DecayedCounts:
         self._weights = np.array(WEIGHTS, np.float32)
         self._counts = np.zeros((layers, len(HALF_LIVES), experts), np.float32)
         self._scores = np.zeros((layers, experts), np.float32)
+        self._urgency = np.tile(np.linspace(1 + URGENCY, 1, layers, dtype=np.float32), 2)[:, None]
         self._kept: set[int] = set()
         self._pool = np.zeros(0, np.intp)  # the same keys, for NumPy
 
@@ -53,7 +55,9 @@ class DecayedCounts:
         pool = np.concatenate((self._pool, new))
         excess = max(0, len(pool) - self._capacity)
         if excess:
-            pool = pool[self._scores.take(pool).argpartition(excess - 1)]
+            layers = len(self._scores)
+            scores = self._scores * self._urgency[layers - 1 - layer :][:layers]
+            pool = pool[scores.take(pool).argpartition(excess - 1)]
         self._pool = pool[excess:]
         dropped: list[int] = pool[:excess].tolist()
         self._kept.difference_update(dropped)

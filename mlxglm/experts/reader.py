@@ -29,6 +29,7 @@ class Load:
     pieces_left: int = 0
     cancelled: bool = False  # set by the owner; pieces not yet started are then skipped
     error: ReadError | None = None
+    finished: bool = False
 
 
 class _Piece(NamedTuple):
@@ -92,7 +93,7 @@ class Reader:
         for lane in self._lanes:
             for _ in range(THREADS_A_DRIVE):
                 lane.queue.put(None)
-        for thread in self._threads:
+        for thread in set(self._threads) - {threading.current_thread()}:  # The collector may call this from any.
             thread.join()
         for drive in self.drives:
             drive.close()
@@ -149,6 +150,7 @@ class Reader:
                 load.memory[start - read.shift : start - read.shift + read.used] = load.memory[
                     start : start + read.used
                 ]
+        load.finished = True
         load.done.put(load)
 
     def _fail_over(self, lane: _Lane, piece: _Piece, failure: OSError) -> bool:

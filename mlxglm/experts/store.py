@@ -55,7 +55,7 @@ class ExpertStore:
 
 
 class LayerVisit:
-    """Owns the slots that are loading or in use. An expert moves from waiting to loading to in use, then is released."""
+    """Owns the slots that are loading or in use. An expert goes from waiting to loading to in use to released."""
 
     def __init__(self, store: ExpertStore, layer: int) -> None:
         self._store, self._layer = store, layer
@@ -105,8 +105,10 @@ class LayerVisit:
         store = self._store
         for load in self._loading:
             load.cancelled = True
-        while self._loading:
-            store.free.append(self._loading.pop(self._arrivals.get())[1])
+        for load, (_, slot) in self._loading.items():
+            while not load.finished:
+                self._arrivals.get()
+            store.free.append(slot)
         for expert in list(self._in_use):
             self._release(expert)
         for key in (self._first_key + expert for expert in self._rows_left):

@@ -1,7 +1,6 @@
 """Holds the process to its memory plan."""
 
 import logging
-import os
 
 import mlx.core as mx
 
@@ -14,8 +13,6 @@ log = logging.getLogger(__name__)
 
 def apply_limits(plan: Plan, machine: Machine) -> None:
     """Call before allocating: MLX wires a buffer only if it fits under the limit at that moment."""
-    # Newer GPUs would round the factors of large float32 products, the router's too. MLX reads this once.
-    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     mx.set_cache_limit(plan.items["allocator_cache"])
     if machine.free_bytes is not None and plan.planned_bytes > machine.free_bytes:
         log.warning(

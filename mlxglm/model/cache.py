@@ -3,8 +3,9 @@
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from numpy.typing import NDArray
+
+from mlxglm.ops.host import to_host
 
 GROWTH_TOKENS = 256
 
@@ -35,12 +36,12 @@ class LatentCache:
 
     def view(self, name: str, start: int, end: int) -> NDArray[Any]:
         """Rows of a table, not copied."""
-        return np.asarray(self.tables[name])[start:end]
+        return to_host(self.tables[name])[start:end]
 
     def restore(self, name: str, position: int, rows: NDArray[Any]) -> None:
         """Like `write`, from the host and at once. No evaluation may be in flight."""
         end = position + len(rows)
-        np.asarray(self._table(name, end, rows.shape[1]))[position:end] = rows
+        to_host(self._table(name, end, rows.shape[1]))[position:end] = rows
 
     def _table(self, name: str, length: int, width: int) -> mx.array:
         table = self.tables.get(name)

@@ -1,6 +1,7 @@
 """Choosing a back end."""
 
 import logging
+import os
 
 import mlx.core as mx
 
@@ -18,6 +19,8 @@ NO_CPU_KERNELS = (
 
 
 def choose_ops(backend: str) -> Ops:
+    # Newer GPUs would round the factors of large float32 products, the router's too. MLX reads this at the first one.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if backend == "reference":
         return ReferenceOps()
     if backend in ("auto", "metal") and mx.metal.is_available():

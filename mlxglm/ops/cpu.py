@@ -19,6 +19,7 @@ from mlxglm.ops.protocol import Packed, Task
 Floats = NDArray[np.float32]
 
 FEW_TOKENS = 48  # beyond this, dequantizing for BLAS is faster than multiplying the packed bytes
+FEW_WEIGHTS = 1 << 19  # below this, BLAS spends longer on its threads than on the product
 PANEL_FLOATS = 1 << 21  # dequantized at a time
 KINDS = {"symmetric": 0, "affine": 1, "float": 2}
 DTYPES = {"F32": 0, "F16": 1, "BF16": 2}
@@ -72,7 +73,7 @@ class CpuOps:
         heads, tokens, _ = v.shape
         rows = matrix.rows // heads
         y = np.empty((heads, tokens, rows if transpose else matrix.cols), np.float32)
-        if tokens <= FEW_TOKENS:
+        if _stays_packed(tokens, matrix):
             self._multiply(matrix, v, y, heads, transpose=transpose)
         else:
             for head in range(heads):
@@ -119,7 +120,7 @@ class CpuOps:
     def _linear(self, x: Floats, base: int, placement: Placement) -> Floats:
         matrix = _matrix(base, placement)
         y = np.empty((len(x), placement.rows), np.float32)
-        if len(x) <= FEW_TOKENS:
+        if _stays_packed(len(x), matrix):
             self._multiply(matrix, x, y, 1, transpose=True)
             return y
         step = max(PANEL_FLOATS // placement.cols, 256)
@@ -145,6 +146,10 @@ class CpuOps:
         rows = np.ascontiguousarray(rows)
         matrix = _Matrix(_address(rows), None, None, *rows.shape, KINDS["float"], 16, rows.shape[1], DTYPES["F16"])
         return self._dequantize(matrix, 0, len(rows))
+
+
+def _stays_packed(tokens: int, matrix: _Matrix) -> bool:
+    return bool(tokens <= FEW_TOKENS or matrix.rows * matrix.cols <= FEW_WEIGHTS)
 
 
 def _floats(x: mx.array) -> Floats:

@@ -16,6 +16,7 @@ import numpy as np
 import platformdirs
 
 from mlxglm.ops import metal_sources, metal_trials
+from mlxglm.ops.host import to_host
 from mlxglm.ops.metal import KERNELS, MetalOps
 from mlxglm.ops.protocol import Ops
 from mlxglm.ops.reference import ReferenceOps
@@ -84,16 +85,11 @@ def _report(name: str, ops: Ops, operation: str, timing: tuple[float, float] | N
 def _disagreements(ops: Ops, operation: str) -> Iterator[str]:
     for trial in metal_trials.checks(operation):
         with mx.stream(mx.cpu):  # Some GPUs round float32 products to TF32.
-            expected = _evaluated(trial(ReferenceOps()))
-        actual = _evaluated(trial(ops))
+            expected = to_host(trial(ReferenceOps()))
+        actual = to_host(trial(ops))
         allowed = 0 if operation == "select" else TOLERANCE * np.abs(expected).max()
         if wrong := np.count_nonzero(~(np.abs(actual - expected) <= allowed)):  # NaN is wrong too
             yield f"{wrong:,} of {expected.size:,} values differ from the reference"
-
-
-def _evaluated(array: mx.array) -> np.ndarray:
-    mx.eval(array)  # An error in the evaluation that NumPy's conversion starts could not reach Python.
-    return np.array(array)
 
 
 def _time(ops: Ops, operation: str) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from mlxglm.loading.build import Loaded
 from mlxglm.model.cache import LatentCache
 from mlxglm.model.sweep import Sweep
 from mlxglm.model.tiling import Segment
+from mlxglm.ops.host import to_host
 from mlxglm.plan.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -92,10 +93,10 @@ class PrefixCache:
         end = segment.start + segment.count
         tables = self._model.cache_tables(sweep.layers_done)
         arrays = {name: segment.cache.view(name, segment.start, end) for name in tables}
-        arrays["x"] = np.asarray(sweep.rows_of(segment))
+        arrays["x"] = to_host(sweep.rows_of(segment))
         arrays["place"] = np.array([segment.start, end, sweep.layers_done], np.int32)
         if segment.selections:
-            arrays["selections"] = np.asarray(segment.joined_selections())
+            arrays["selections"] = to_host(segment.joined_selections())
         entry = Entry(PAUSED, key_of(PAUSED, prompt), tuple(prompt), arrays)
         if self.disk and self.disk.saving:
             self.disk.put(entry)
