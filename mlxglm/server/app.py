@@ -54,7 +54,7 @@ class Server:
         self._engine, self._tokenizer, self._options = engine, tokenizer, options
         self._preparer = Preparer(tokenizer, options, engine.sampling, engine.plan.context_length)
         self._guard = Guard(options, loopback)
-        self._monitor = Monitor(engine, options.model_name)
+        self._monitor = Monitor(engine, options)
         self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
         self._started = int(time.time())
         self._refusal: Exception | None = None

@@ -8,7 +8,8 @@ from mlxglm.server.task import Json
 
 MAX_BYTES = 32 << 20
 MAX_DEPTH = 100
-MAX_SEPARATORS = 2_000_000  # Bounds the values, each of which takes thirty times its bytes once parsed.
+MAX_SEPARATORS = 2_000_000  # Checked before parsing, since a parsed value can take thirty times its bytes.
+MAX_VALUES = 200_000  # Bounds the time that checking the fields takes.
 
 
 def parse_body(raw: bytes) -> Json:
@@ -24,8 +25,12 @@ def parse_body(raw: bytes) -> Json:
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")
 
-    level: list[Any] = [body]
+    # A completion's prompt may be a whole context of token ids, and nothing nested in it is ever read.
+    level: list[Any] = [{**body, "prompt": None}]
+    values = 0
     for _ in range(MAX_DEPTH):
+        if (values := values + sum(map(len, level))) > MAX_VALUES:
+            raise RequestError(f"The body has more than {MAX_VALUES:,} values. Send fewer messages, parts or tools.")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
     if level:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from mlxglm.engine.engine import Engine
 from mlxglm.server.generation import Usage
+from mlxglm.server.options import ServerOptions
 from mlxglm.server.task import Json
 
 logger = logging.getLogger(__name__)
@@ -19,8 +20,8 @@ _BUCKETS_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Monitor:
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._engine, self._model_name = engine, model_name
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self._engine, self._options = engine, options
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self._registry)
@@ -47,7 +48,8 @@ class Monitor:
     def stats(self) -> Json:
         engine, plan = self._engine, self._engine.plan
         return {
-            "model": self._model_name,
+            "model": self._options.model_name,
+            "thinking": self._options.thinking,
             "backend": engine.backend,
             "mtp": engine.mtp,
             "plan": {

@@ -14,14 +14,13 @@ QUESTION, ANSWER, THOUGHT = "What is 17 + 8?", "The sum is 25.", "I need the add
 SCHEMA = {
     "type": "object",
     "properties": {
-        "name": {"type": "string", "maxLength": 3},
-        "age": {"type": "integer", "minimum": 0, "maximum": 120},
-        "cat": {"type": "array", "items": {"enum": ["猫", "<sop>", None]}, "maxItems": 1},
+        "a": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 120}, {"enum": ["猫", "<sop>", None]}]},
+        "b": {"type": "string", "maxLength": 3},
     },
-    "required": ["name", "age", "cat"],
+    "required": ["a", "b"],
     "additionalProperties": False,
 }
-JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA}}
+JSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "pair", "schema": SCHEMA}}
 
 every_way = pytest.mark.parametrize(("stream", "thinking"), [(s, t) for s in (False, True) for t in (False, True)])
 

@@ -85,13 +85,14 @@ def test_a_failed_turn_is_shown_and_can_be_sent_again(page, client, engine):
     assert engine.next_job().prompt == render([user("New.")])
 
 
-def test_the_page_asks_for_the_api_key(page, tokenizer):
-    with running_server(ScriptedEngine(tokenizer), tokenizer, api_key="sesame", model_name="glm") as client:
+def test_the_page_asks_for_the_api_key_and_follows_the_thinking_flag(page, tokenizer):
+    options = {"api_key": "sesame", "model_name": "glm", "thinking": True}
+    with running_server(ScriptedEngine(tokenizer), tokenizer, **options) as client:
         page.visit(client.url)
         page.enter("#key", "wrong")
         wait_until(lambda: page.text("#wrong-key"))
         page.enter("#key", "sesame")
         wait_until(lambda: page.text("#gauges"))
         page.enter("#text", "Hello!")
-        wait_until(lambda: page.text(".content") == "Hi.")
+        wait_until(lambda: page.text(".reasoning") == "Hi.")
         assert page.text("#key-form") is page.text("#demo-note") is None

@@ -226,8 +226,9 @@ def test_a_bad_field_is_named_before_the_engine_sees_anything(client, engine, pa
         (b'{"a": ' + b"[" * 200 + b"]" * 200 + b"}", "nested"),
         (b"[" * 100_000, "nested"),
         (b'{"a": [' + b"[]," * 1_100_000 + b"1]}", "commas"),
+        (b'{"stop": [' + b"1," * 200_000 + b"1]}", "values"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body_is_a_400(client, body, words):
     answer = client.send("POST", CHAT, body)

@@ -19,7 +19,8 @@ export function authorization() {
 
 const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`);
 
-function showPlan({ model, backend, mtp, plan }) {
+function showPlan({ model, thinking, backend, mtp, plan }) {
+  byId("thinking").defaultChecked = thinking; // It has no effect once the switch has been used.
   const context = plan.context_length.toLocaleString("en");
   byId("model").textContent = `${model} · ${backend} · MTP ${mtp ? "on" : "off"} · ${context} tokens`;
   byId("demo-note").hidden = model !== "demo";
