@@ -1,7 +1,6 @@
 """Flags that several commands share. Each group is a function from its flags to the values that they set."""
 
 import inspect
-import math
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -111,8 +110,6 @@ def sampling_flags(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
 ) -> Values:
     """Only those that were given: the checkpoint's generation_config.json has the defaults."""
-    if any(value is not None and math.isnan(value) for value in (temperature, top_p, min_p)):
-        raise SettingsError("--temperature, --top-p and --min-p must be numbers, not NaN.")
     values = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
     return {name: value for name, value in values.items() if value is not None}
 

@@ -1,0 +1,129 @@
+"""Real ranks of MLX's ring, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cli.running import complete, started, url_of
+from tests.expected import cases
+from tests.paths import CHECKPOINTS
+
+CASES = cases("mini-g64")
+MAIN = "import mlxglm.cli, mlxglm.experts.link as link; {}; mlxglm.cli.main()"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def ring(tmp_path, ranks, *, worker_model="demo", everyone="pass", workers="pass"):
+    hostfile = tmp_path / "hosts.json"
+    hostfile.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(ranks)]))
+    with ExitStack() as stack:
+
+        def start(rank, setup, arguments):
+            environment = os.environ | {"MLX_HOSTFILE": str(hostfile), "MLX_RANK": str(rank)}
+            command = [sys.executable, "-c", MAIN.format(setup), *arguments, "--expert-slots", 12]
+            return stack.enter_context(started(command, env=environment))
+
+        serve = [
+            "serve",
+            "demo",
+            "--port",
+            "0",
+            "--mtp",
+            "on",
+            "--batch",
+            "3",
+            "--kv-dtype",
+            "float32",
+            "--no-disk-cache",
+        ]
+        yield [
+            start(0, everyone, serve),
+            *(start(rank, f"{everyone}; {workers}", ["worker", worker_model]) for rank in range(1, ranks)),
+        ]
+
+
+def answer(url, name):
+    return complete(url, prompt=CASES[name]["prompt"], temperature=0, max_tokens=256)["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_the_tokens_of_one_process_and_stop_together(ranks, tmp_path):
+    names = ["identity", "sum_thinking", "tool_answer", "hello"]
+    with ring(tmp_path, ranks) as processes, ThreadPoolExecutor() as pool:
+        url = url_of(processes[0])
+        assert list(pool.map(lambda name: answer(url, name), names)) == [CASES[name]["output_text"] for name in names]
+
+        worker = psutil.Process(processes[1].pid)
+        time.sleep(0.3)
+        before = worker.cpu_times()
+        time.sleep(1.5)
+        assert sum(worker.cpu_times()[:2]) - sum(before[:2]) < 0.75  # Spinning would take all 1.5 seconds.
+        processes[0].terminate()
+        assert [process.wait(60) for process in processes] == [0] * ranks
+
+
+@pytest.mark.parametrize(("ranks", "fate"), [(2, signal.SIGKILL), (2, signal.SIGSTOP), (3, signal.SIGKILL)])
+def test_a_lost_worker_fails_requests_and_ends_every_rank(ranks, fate, tmp_path):
+    after_some_work = (
+        "import os, itertools, mlxglm.experts.cluster as c; serve, n = c._serve_visit, itertools.count(); "
+        f"c._serve_visit = lambda link, *a: os.kill(os.getpid(), {int(fate)}) if link.rank == 1 and next(n) == 20 "
+        "else serve(link, *a)"
+    )
+    with ring(tmp_path, ranks, everyone="link.DEADLINE_SECONDS = 5", workers=after_some_work) as processes:
+        with pytest.raises(urllib.error.HTTPError) as failure:
+            answer(url_of(processes[0]), "count_across_topk")
+        assert "Another Mac" in json.load(failure.value)["error"]["message"]
+        for survivor in (processes[0], *processes[2:]):
+            assert survivor.wait(60) == 1
+            assert "Error: Another Mac" in survivor.stderr.read()
+
+
+def test_a_worker_that_dies_while_idle_is_noticed(tmp_path):
+    with ring(tmp_path, 2) as (server, worker):
+        url_of(server)
+        worker.kill()
+        assert server.wait(60) == 1
+
+
+def test_a_workers_read_error_fails_one_request(tmp_path):
+    fail_once = (
+        "import os, itertools; read, n = os.preadv, itertools.count(); "
+        "os.preadv = lambda fd, *a: read(-1 if next(n) == 30 else fd, *a)"
+    )
+    with ring(tmp_path, 2, workers=fail_once) as (server, _):
+        url = url_of(server)
+        with pytest.raises(urllib.error.HTTPError) as failure:
+            answer(url, "tool_answer")
+        assert "could not read its experts" in json.load(failure.value)["error"]["message"]
+        assert answer(url, "tool_answer") == CASES["tool_answer"]["output_text"]
+
+
+def test_ranks_with_different_checkpoints_refuse_to_start(tmp_path):
+    with ring(tmp_path, 2, worker_model=CHECKPOINTS["mini-row"]) as processes:
+        for process in processes:
+            assert process.wait(60) == 1
+            assert "different checkpoints" in process.stderr.read()
+
+
+def test_mlx_launch_starts_the_same_command_on_every_rank():
+    launch = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", "2", "-p", str(free_ports(1)[0])]
+    generate = [sys.executable, "-m", "mlxglm", "generate", "demo", "--prompt", "Hello!", "--temp", "0"]
+    result = subprocess.run([*launch, "--", *generate], input="", capture_output=True, text=True, timeout=200)
+    assert result.stdout == CASES["hello"]["output_text"] + "\n"
+    assert "Rank 1 of 2" in result.stderr

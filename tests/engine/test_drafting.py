@@ -1,0 +1,141 @@
+"""A wiring mistake in the head costs only acceptance, so no test of the output can see one. These can."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from mlxglm.engine.drafting import Drafter
+from mlxglm.engine.economy import BreakEven, HeadSwitch
+from mlxglm.engine.job import Job, Run
+from mlxglm.engine.lookup import PromptLookup
+from mlxglm.engine.request import Request, Sampling
+from mlxglm.experts.work import Counters
+from mlxglm.model.mtp import MtpHead
+from tests.engine.plain_mtp import PlainMtp
+from tests.engines import assert_case, case_request, engine_of, run
+from tests.expected import cases, certain_length, model_of
+from tests.paths import CHECKPOINTS
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """(tokens so far, the head's guess) of each step."""
+    seen, propose = [], Drafter.propose
+
+    def spy(self, runs):
+        drafts = propose(self, runs)
+        seen.extend((list(run.tokens), draft.head) for run, draft in zip(runs, drafts, strict=True))
+        return drafts
+
+    monkeypatch.setattr(Drafter, "propose", spy)
+    return seen
+
+
+@pytest.mark.parametrize("fixture", CHECKPOINTS)
+def test_first_drafts_match_transformers(fixture, guesses, monkeypatch):
+    monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 2.0)  # Nothing is verified, so each position drafts.
+    with engine_of(fixture, mtp="on", draft_kind="mtp") as engine:
+        for name, case in cases(fixture).items():
+            guesses.clear()
+            run(engine, case_request(name, fixture))
+            certain = min(certain_length(case), len(case["mtp_draft_ids"]))
+            assert [guess.tokens[0] for _, guess in guesses[:certain]] == case["mtp_draft_ids"][:certain], name
+
+
+def test_chained_drafts_match_the_formulas_after_acceptances_and_rejections(guesses, monkeypatch):
+    monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 0.0)
+    with engine_of(mtp="on", draft_kind="mtp") as engine:
+        result = run(engine, case_request("story", max_tokens=70))
+    assert 0 < result.stats.accepted < result.stats.drafted
+
+    plain, model = PlainMtp(CHECKPOINTS["mini-g64"]), model_of()
+    states = np.array(model.states(guesses[-1][0], model.make_cache()))
+    assert sum(len(guess.tokens) == 3 for _, guess in guesses) > 10
+    for tokens, guess in guesses:
+        chain = plain.chain(tokens, states[: len(tokens) - 1], len(guess.tokens))
+        assert guess.tokens == [logits.argmax() for logits in chain]
+        confidences = [1 / np.exp(logits - logits.max()).sum() for logits in chain]
+        np.testing.assert_allclose([claim for claim, _ in guess.claims], confidences, atol=1e-4)
+
+
+def chi_square_of_pairs(extend):
+    """Two tokens from a known chain with a frequency penalty, the first one always drafted."""
+    first, second, trials = np.log([0.5, 0.3, 0.2]), np.log([[0.6, 0.3, 0.1], [0.1, 0.1, 0.8], [0.3, 0.4, 0.3]]), 1500
+    seen = Counter()
+    for seed in range(trials):
+        request = Request([0], sampling=Sampling(seed=seed, frequency_penalty=0.7))
+        sequence = Run(Job(0, request, lambda event: None, 2), None, 3)
+        if extend(sequence, np.float32([first, second[0]]), [0]) == 1:
+            extend(sequence, np.float32([second[sequence.tokens[-1]]]), [])
+        seen[tuple(sequence.tokens[1:])] += 1
+    penalized = np.exp(second - 0.7 * np.eye(3))
+    expected = trials * np.exp(first)[:, None] * penalized / penalized.sum(axis=1, keepdims=True)
+    return sum((seen[pair] - expected[pair]) ** 2 / expected[pair] for pair in np.ndindex(3, 3))
+
+
+def test_sampling_with_drafts_keeps_the_distribution_and_a_broken_rejection_does_not():
+    def resampling_with_the_draft_left_in(sequence, logits, drafts):
+        if drafts and np.random.default_rng(sequence.job.request.sampling.seed + 10**6).random() < 0.5:
+            logits[0, 1:] = -100
+        return Run.extend(sequence, logits, drafts)
+
+    limit = 26.1  # 8 degrees of freedom, p = 0.001
+    assert chi_square_of_pairs(Run.extend) < limit < chi_square_of_pairs(resampling_with_the_draft_left_in)
+
+
+@pytest.mark.parametrize("mtp", ["on", "auto"])
+def test_a_head_that_is_always_wrong_is_not_verified_and_auto_stops_running_it(mtp, monkeypatch):
+    steps, step = [], MtpHead.step
+
+    def wrong(self, segments, tokens, states):
+        steps.append(segments[0].start)
+        return step(self, segments, [5] * len(tokens), 0 * states) * 3
+
+    monkeypatch.setattr(MtpHead, "step", wrong)
+    with engine_of(mtp=mtp, draft_kind="auto") as engine:
+        monkeypatch.setattr(PromptLookup, "propose", lambda self, limit: ([], 0))
+        result = run(engine, case_request("count_across_topk"))
+    assert_case(result, "count_across_topk")
+    assert result.stats.drafted < 12
+    assert len(steps) >= 120 if mtp == "on" else 3 < len(steps) < 25
+
+
+def break_even(hit_rate, read_share):
+    estimate = BreakEven()
+    for _ in range(100):
+        estimate.observe(Counters(int(600 * hit_rate), int(600 * (1 - hit_rate)), 0, read_share), 1.0)
+    return estimate
+
+
+def test_the_break_even_follows_the_hit_rate_and_the_disk():
+    assert break_even(0.0, 1.0).cost(1) == pytest.approx(0.72, abs=0.05)  # from real routing: 13.7 experts for two rows
+    assert break_even(0.0, 0.8).cost(1) < break_even(0.3, 0.8).cost(1)
+    assert break_even(0.7, 0.85).best([0.8, 0.9])[0] == 0
+    assert break_even(1.0, 0.0).best([0.8, 0.9])[0] == 2
+    assert break_even(0.2, 0.85).best([0.99, 0.99, 0.5])[0] == 2
+
+
+def test_auto_follows_the_measured_time_and_tries_the_other_way_now_and_then():
+    switch = HeadSwitch()
+
+    def share_with_head(seconds_with_head):
+        used = []
+        for _ in range(400):
+            used.append(switch.use_head)
+            switch.observe(*((seconds_with_head, 1, 2) if used[-1] else (1.0, 1, 1)), promising=False)
+        return np.mean(used[200:])
+
+    assert 0.95 < share_with_head(1.5) < 1
+    assert 0 < share_with_head(2.5) < 0.05
+    assert share_with_head(1.0) > 0.9
+
+
+def test_lookup_copies_what_followed_the_longest_match():
+    tokens = [9, 1, 2, 3, 4, 5, 0, 1, 2, 3, 7, 7, 9, 1, 2]
+    lookup = PromptLookup(tokens)
+    assert lookup.propose(2) == ([3, 4], 3)
+    tokens.append(3)
+    assert lookup.propose(3) == ([4, 5, 0], 4)
+    tokens.append(8)
+    assert lookup.propose(3) == ([], 0)

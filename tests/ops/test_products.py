@@ -1,0 +1,126 @@
+"""Each back end's products against float64, for every encoding and awkward sizes."""
+
+import os
+import shutil
+import subprocess
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxglm.checkpoint.encodings import Encoding
+from mlxglm.checkpoint.layout import Placement
+from mlxglm.errors import SettingsError
+from mlxglm.ops import backends
+from mlxglm.ops.protocol import Packed
+from tests.expected import BACKENDS
+from tests.paths import ROOT
+
+FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+ENCODINGS = [
+    (1280, Encoding("symmetric", 4, 64)),
+    (1280, Encoding("symmetric", 4, 192)),  # The last group is short.
+    (6144, Encoding("symmetric", 4, 6144)),
+    (208, Encoding("symmetric", 4, 16)),
+    (2048, Encoding("symmetric", 8, 2048, signed=True)),
+    (2048, Encoding("symmetric", 8, 2048)),
+    (48, Encoding("symmetric", 8, 48, signed=True)),
+    *((192, Encoding("affine", bits, 64, "BF16")) for bits in (2, 3, 4, 5, 6, 8)),
+    (96, Encoding("affine", 4, 32, "F16")),
+    *((72, Encoding("float", 8 * np.dtype(dtype).itemsize, 72, name)) for name, dtype in FLOATS.items()),
+]
+
+
+def random_matrix(rows, cols, encoding):
+    """Packed at offsets that are only 8-byte aligned, and as float64."""
+    kind, bits, group, dtype, signed = encoding
+    random = np.random.default_rng(cols + bits)
+    if kind == "float":
+        parts = [random.normal(size=(rows, cols)).astype(FLOATS[dtype])]
+        values = parts[0].astype(np.float64)
+    else:
+        codes = random.integers(1 << bits, size=(rows, cols))
+        packed = np.packbits(codes[..., None] >> np.arange(bits) & 1, axis=None, bitorder="little")
+        scales, biases = random.normal(size=(2, rows, -(-cols // group))).astype(FLOATS[dtype])
+        scale, bias = (np.repeat(part.astype(np.float64), group, axis=1)[:, :cols] for part in (scales, biases))
+        if kind == "affine":
+            parts, values = [packed, scales, biases], codes * scale + bias
+        else:
+            parts, values = [packed, scales], (codes.astype(np.int8) if signed else codes - (1 << bits - 1)) * scale
+    buffer, offsets = b"", []
+    for part in parts:
+        buffer += bytes(-len(buffer) % 16 + 8)
+        offsets.append(len(buffer))
+        buffer += part.tobytes()
+    words = mx.array(np.frombuffer(buffer + bytes(-len(buffer) % 4), np.uint32))
+    return Packed(words, Placement(rows, cols, encoding, tuple(offsets))), values
+
+
+def assert_close(actual, expected):
+    assert np.linalg.norm(np.array(actual) - expected) < 5e-6 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("cols", "encoding"), ENCODINGS)
+def test_products_match_float64(backend, cols, encoding, monkeypatch):
+    monkeypatch.setattr("mlxglm.ops.cpu.FEW_WEIGHTS", 0)  # so that 50 tokens take the way through BLAS
+    ops, random = backends.choose_ops(backend), np.random.default_rng(0)
+    packed, values = random_matrix(111, cols, encoding)
+    blocks = values.reshape(3, 37, cols)
+    for tokens in (1, 3, 8, 11, 50):
+        x = random.normal(size=(3, tokens, cols)).astype(np.float32)
+        assert_close(ops.linear(mx.array(x[0]), packed), x[0] @ values.T)
+        assert_close(ops.per_head(mx.array(x), packed, transpose=True), x @ blocks.swapaxes(1, 2))
+        assert_close(ops.per_head(mx.array(x[..., :37]), packed, transpose=False), x[..., :37] @ blocks)
+
+
+@pytest.mark.skipif("cpu" not in BACKENDS, reason="The C kernels are built on Linux only.")
+def test_on_the_cpu_a_row_has_the_same_bits_in_any_batch():
+    ops, (packed, _) = backends.choose_ops("cpu"), random_matrix(700, 6144, Encoding("symmetric", 4, 64))
+    x = mx.array(np.random.default_rng(0).normal(size=(32, 6144)).astype(np.float32))
+    alone = np.concatenate([ops.linear(x[row : row + 1], packed) for row in range(32)])
+    for tokens in (2, 7, 13, 32):
+        np.testing.assert_array_equal(ops.linear(x[:tokens], packed), alone[:tokens])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_selection_gives_ties_to_the_lowest_position(backend):
+    keys = mx.array([[0.0], [1], [-3], [1], [2], [0], [1], [9]]) * mx.ones(8)
+    chosen = backends.choose_ops(backend).select(mx.ones((3, 1, 8)), mx.array([[-1.0], [1], [1]]), keys, 2)
+    assert chosen.tolist() == [[0, 2], [1, 4], [4, 7]]
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="A Mac uses Metal.")
+def test_without_the_c_kernels_auto_says_that_it_uses_the_reference(monkeypatch, caplog):
+    monkeypatch.setattr(backends, "load_library", lambda: None)
+    assert backends.choose_ops("auto").name == "reference"
+    assert "Install a C compiler" in caplog.text
+    for backend in ("cpu", "metal"):
+        with pytest.raises(SettingsError, match="--backend auto"):
+            backends.choose_ops(backend)
+
+
+@pytest.mark.skipif(os.uname().sysname != "Linux", reason="The C kernels are built on Linux only.")
+@pytest.mark.parametrize("target", ["native with sanitizers", "NEON under qemu"])
+def test_the_c_kernels_by_themselves(target, tmp_path):
+    compiler, flags, runner = {
+        "native with sanitizers": ("gcc", ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover"], []),
+        "NEON under qemu": ("aarch64-linux-gnu-gcc", ["-O1", "-static"], ["qemu-aarch64"]),
+    }[target]
+    if not all(map(shutil.which, [compiler, *runner])) and not os.environ.get("CI"):
+        pytest.skip(f"Needs {compiler} {' '.join(runner)}.")
+    sources = [ROOT / "tests/ops/check_kernels.c", *ROOT.glob("kernels/cpu/*.c")]
+    command = [
+        compiler,
+        *flags,
+        "-pthread",
+        "-Wno-psabi",
+        f"-I{ROOT}/kernels/cpu",
+        *sources,
+        "-lm",
+        "-o",
+        tmp_path / "check",
+    ]
+    subprocess.run(command, check=True)
+    assert subprocess.check_output([*runner, tmp_path / "check"], text=True) == "20 products agree\n"

@@ -1,0 +1,121 @@
+import json
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlxglm.checkpoint.config import parse_config
+from mlxglm.errors import SettingsError
+from mlxglm.plan.disk import measure_disk
+from mlxglm.plan.footprint import GLM_5_2, Family, recommended_footprint
+from mlxglm.plan.forecast import forecast_speed
+from mlxglm.plan.machine import Machine, mac_with
+from mlxglm.plan.memory import plan_memory, plan_worker
+from mlxglm.plan.settings import GIB, Settings, parse_size
+from tests.paths import FIXTURES
+
+G64 = recommended_footprint()
+PER_ROW = replace(G64, main=Family(10_592_313_856, 363_174_297_600, 19_005_440), indexer_bytes=0)
+
+
+def test_the_offline_footprint_has_the_published_sizes():
+    assert parse_config(json.loads((FIXTURES / "glm-5.2-config.json").read_text())) == GLM_5_2
+    assert (G64.main.unrouted_bytes, G64.mtp.unrouted_bytes) == (11_595_965_440, 284_972_288)
+    assert (G64.total_bytes - G64.indexer_bytes, G64.indexer_bytes) == (429_241_448_704, 197_183_616)
+
+
+def test_mlx_buns_preset_leaves_over_550_slots():
+    settings = Settings(memory_budget=25 * GIB, context_length=4096, mtp="on", prompt_cache="disk")
+    plan = plan_memory(PER_ROW, mac_with(32 * GIB), settings)
+    assert plan.fits
+    assert plan.expert_slots >= 550
+    assert (plan.items["kv"], plan.items["mtp_kv"]) == (4096 * 78 * 576 * 2, 4096 * 576 * 2)
+
+
+@given(
+    gib=st.integers(8, 512),
+    context=st.none() | st.integers(2, 1 << 20),
+    batch=st.sampled_from([1, 2, 8]),
+    mtp=st.sampled_from(["auto", "on", "off"]),
+    prompt_cache=st.sampled_from(["disk", "memory", "off"]),
+)
+def test_a_plan_spends_its_budget_and_no_more(gib, context, batch, mtp, prompt_cache):
+    settings = Settings(context_length=context, batch=batch, mtp=mtp, prompt_cache=prompt_cache)
+    machine = mac_with(gib * GIB)
+    plan = plan_memory(G64, machine, settings)
+    assert plan.fits == (plan.planned_bytes <= plan.limit_bytes) == (plan.context_length <= plan.max_context_length)
+    assert plan.limit_bytes <= machine.working_set_bytes
+    if plan.fits and plan.expert_slots < 19200:
+        assert plan.limit_bytes - plan.planned_bytes < 4 * G64.main.slot_bytes
+    if 0 < plan.max_context_length < 1 << 20:
+        assert not plan_memory(G64, machine, replace(settings, context_length=plan.max_context_length + 1)).fits
+
+
+@pytest.mark.parametrize(("budget", "context"), [(16, 16384), (25, 32768), (50, 65536), (400, 131072)])
+def test_the_default_context_takes_at_most_an_eighth(budget, context):
+    plan = plan_memory(G64, mac_with(512 * GIB), Settings(memory_budget=budget * GIB))
+    assert plan.context_length == context
+
+
+def test_the_default_budget_respects_what_is_free_now():
+    plan = plan_memory(G64, Machine(64 * GIB, 10 * GIB, 48 * GIB), Settings())
+    assert plan.limit_bytes == 9 * GIB
+    assert "Other programs" in plan.problem
+
+
+def test_auto_gives_up_mtp_to_fit():
+    plan = plan_memory(G64, mac_with(32 * GIB), Settings(memory_budget=int(12.3 * GIB)))
+    assert (plan.fits, plan.mtp) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cures"),
+    [
+        (Settings(context_length=131072), ("--context-length 65536", "--memory-budget 25GiB")),
+        (Settings(expert_slots=19200), ("no --expert-slots",)),
+        (Settings(memory_budget=40 * GIB), ("no --memory-budget",)),
+        (Settings(context_length=32768, batch=8), ("--context-length 8192", "--batch 1")),
+    ],
+)
+def test_a_refusal_names_flags_that_fit(settings, cures):
+    plan = plan_memory(G64, mac_with(32 * GIB), settings)
+    assert plan.cures == cures
+    with pytest.raises(SettingsError, match=cures[0]):
+        plan.require_fit()
+
+
+def test_a_worker_gives_nearly_all_its_memory_to_its_share():
+    assert plan_worker(G64, mac_with(64 * GIB), Settings(macs=2)).items["expert_slab"] > 46 * GIB
+    assert plan_worker(G64, mac_with(512 * GIB), Settings(macs=2)).expert_slots == 9600
+
+
+@pytest.mark.parametrize(
+    ("text", "gib"), [("25GiB", 25), ("25G", 25), ("25 gb", 25), ("25.5GB", 25.5), (" 512m ", 0.5), (str(GIB), 1)]
+)
+def test_sizes(text, gib):
+    assert parse_size(text, "--ram") == gib * GIB
+
+
+@pytest.mark.parametrize("text", ["", "25", "-1G", "0GB", "lots", "1e9G", "nan", "25,5GB", "9" * 400 + "G"])
+def test_bad_sizes(text):
+    with pytest.raises(SettingsError, match="--ram must be a size"):
+        parse_size(text, "--ram")
+
+
+def test_the_forecast_is_near_published_runs_and_grows_with_bandwidth():
+    m1_ultra = forecast_speed(PER_ROW, 4900, [6.89e9]).tokens_a_second  # Colibri measured 1.50 with learned pins
+    assert 0.8 < m1_ultra.low < m1_ultra.high < 1.5
+    one, two_drives, two_macs = (
+        forecast_speed(G64, *arguments) for arguments in ((300, [5e9]), (300, [5e9, 5e9]), (1100, [5e9], 2))
+    )
+    assert 1.7 < two_drives.tokens_a_second.high / one.tokens_a_second.high < 2
+    assert 1.4 < two_macs.tokens_a_second.high / one.tokens_a_second.high < 2
+    times = list(one.first_token_seconds.values())
+    assert times == sorted(times)
+    assert times[1].low == pytest.approx(G64.main.expert_bytes / 5e9, rel=0.02)
+
+
+def test_measuring_a_disk_leaves_nothing_behind(tmp_path):
+    assert measure_disk(tmp_path / "not" / "yet", seconds=0.01).bytes_a_second > 0
+    assert not list(tmp_path.iterdir())
