@@ -61,14 +61,14 @@ async function refresh() {
   try {
     const headers = authorization();
     const response = await fetch("stats", { headers });
-    byId("key-form").hidden = response.status !== 401;
-    byId("wrong-key").hidden = !headers.Authorization;
-    byId("gauges").hidden = !response.ok;
     if (response.ok) {
       const stats = await response.json();
       showPlan(stats);
       showRates(stats);
     }
+    byId("gauges").hidden = !response.ok;
+    byId("key-form").hidden = response.status !== 401;
+    byId("wrong-key").hidden = !headers.Authorization;
     byId("offline").hidden = true;
   } catch {
     byId("offline").hidden = false;
