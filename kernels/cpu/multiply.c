@@ -72,6 +72,9 @@ INLINE void panel_by_blocks(const Product *p, size_t first_row, int rows, const 
         for (int row = 0; row < rows; row++) {
             const float *scale = (const float *)w->scales + (first_row + row) * groups + group;
             const Floats *v = x + first * tokens * (codes + 1);
+            Floats sum[MAX_TOKENS];
+#pragma GCC unroll 8
+            for (int t = 0; t < tokens; t++) sum[t] = sums[row][t];
             for (int block = first, left = blocks_a_scale - done; block < last; block++, v += tokens * (codes + 1)) {
                 __builtin_prefetch(ahead, 0, 2);
                 ahead += sizeof(Words);
@@ -89,9 +92,11 @@ INLINE void panel_by_blocks(const Product *p, size_t first_row, int rows, const 
                 }
                 const float factor = *scale;
 #pragma GCC unroll 8
-                for (int t = 0; t < tokens; t++) sums[row][t] += dots[t] * factor;
+                for (int t = 0; t < tokens; t++) sum[t] += dots[t] * factor;
                 if (--left == 0) left = blocks_a_scale, scale++;
             }
+#pragma GCC unroll 8
+            for (int t = 0; t < tokens; t++) sums[row][t] = sum[t];
         }
     }
     for (int row = 0; row < rows; row++)

@@ -1,5 +1,6 @@
 """`mlxglm chat`."""
 
+import logging
 from dataclasses import replace
 from typing import Annotated
 
@@ -25,5 +26,6 @@ def chat(
 
     think, launch = flags.is_on(thinking, "--thinking"), prepare(model, values | caching, chat_template)
     with launch.load() as engine:
+        logging.getLogger("mlxglm").setLevel(logging.WARNING)  # The cache's notes would interrupt the conversation.
         chosen = replace(engine.sampling, **sampling)
         converse(engine, launch.tokenizer, sampling=chosen, thinking=think, max_tokens=max_tokens, system=system)

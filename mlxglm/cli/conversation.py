@@ -2,9 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import cast
 
 from rich.console import Console
 
@@ -12,7 +11,7 @@ from mlxglm.chat import ChatTokenizer, Reply, ReplyParser
 from mlxglm.cli.progress import prefill_bar
 from mlxglm.cli.transcript import Transcript
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.events import Event, Finished, Progress, Token
+from mlxglm.engine.events import Finished, Progress, Token
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.errors import ReadError, RequestError
 
@@ -79,7 +78,7 @@ def _answer(engine: Engine, tokenizer: ChatTokenizer, request: Request, thinking
     """Shows the reply as it comes. Gives what there is of it, and a line about how it went."""
     parser, detokenizer, transcript = ReplyParser(thinking=thinking), tokenizer.detokenizer(), Transcript(Console())
     try:
-        with closing(cast(Generator[Event, None, None], engine.events(request))) as events:
+        with closing(engine.events(request)) as events:
             with prefill_bar() as show:
                 while isinstance(event := next(events), Progress):
                     show(event)

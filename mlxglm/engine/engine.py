@@ -4,7 +4,7 @@ import itertools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -72,7 +72,7 @@ class Engine:
             self._changed.notify()
         return job
 
-    def events(self, request: Request) -> Iterator[Event]:
+    def events(self, request: Request) -> Generator[Event, None, None]:
         """Blocks for each event, the last of which is `Finished`. Closing the generator cancels the request."""
         queue: SimpleQueue[Event] = SimpleQueue()
         job = self.submit(request, queue.put)

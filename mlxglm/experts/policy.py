@@ -34,38 +34,35 @@ class DecayedCounts:
         self._decay = (0.5 ** (1 / np.array(HALF_LIVES, np.float32)))[:, None]
         self._weights = np.array(WEIGHTS, np.float32)
         self._counts = np.zeros((layers, len(HALF_LIVES), experts), np.float32)
-        self._scores = np.zeros((layers, experts), np.float32)
-        self._urgency = np.tile(np.linspace(1 + URGENCY, 1, layers, dtype=np.float32), 2)[:, None]
+        self._urgency = np.tile(np.linspace(1 + URGENCY, 1, layers, dtype=np.float32), 2)
         self._kept: set[int] = set()
-        self._pool = np.zeros(0, np.intp)  # the same keys, for NumPy
+        self._scores = np.full((layers, experts), np.inf, np.float32)  # infinite for experts that are not kept
+        self._lowest = np.full(layers, np.inf, np.float32)  # of each layer's scores
 
     def use(self, layer: int, shares: Mapping[int, float]) -> list[int]:
-        used = np.zeros(self._experts, np.float32)
-        used[list(shares)] = list(shares.values())
-        counts = self._counts[layer]
+        used, scores, counts = np.zeros(self._experts, np.float32), self._scores[layer], self._counts[layer]
+        for expert, share in shares.items():
+            used[expert] = scores[expert] = share
+            self._kept.add(layer * self._experts + expert)
         counts *= self._decay
         counts += used
-        np.dot(self._weights, counts, out=self._scores[layer])
+        np.copyto(scores, self._weights @ counts, where=scores < np.inf)
+        self._lowest[layer] = scores[scores.argmin()]
 
-        first = layer * self._experts
-        new = [first + expert for expert in shares if first + expert not in self._kept]
-        if not new:
-            return []
-        self._kept.update(new)
-        pool = np.concatenate((self._pool, new))
-        excess = max(0, len(pool) - self._capacity)
-        if excess:
-            layers = len(self._scores)
-            scores = self._scores * self._urgency[layers - 1 - layer :][:layers]
-            pool = pool[scores.take(pool).argpartition(excess - 1)]
-        self._pool = pool[excess:]
-        dropped: list[int] = pool[:excess].tolist()
-        self._kept.difference_update(dropped)
+        dropped, layers = [], len(self._lowest)
+        urgency = self._urgency[layers - 1 - layer : 2 * layers - 1 - layer]
+        while len(self._kept) > self._capacity:
+            poorest = int((self._lowest * urgency).argmin())
+            dropped.append(poorest * self._experts + int(self._scores[poorest].argmin()))
+            self.forget(dropped[-1])
         return dropped
 
     def forget(self, key: int) -> None:
         self._kept.remove(key)
-        self._pool = self._pool[self._pool != key]
+        layer, expert = divmod(key, self._experts)
+        scores = self._scores[layer]
+        scores[expert] = np.inf
+        self._lowest[layer] = scores[scores.argmin()]
 
     def __contains__(self, key: int) -> bool:
         return key in self._kept

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from mlxglm.checkpoint.layout import PAGE, Layout
+from mlxglm.checkpoint.layout import PAGE, Layout, Read
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive
 
 log = logging.getLogger(__name__)
 
 THREADS_A_DRIVE = 8
-PIECE_BYTES = 4 << 20  # so that a single miss still keeps a drive's queue full, and can span drives
+PIECE_BYTES = 8 << 20  # so that a single miss still keeps a drive's queue full, and can span drives
 SPEED_MEMORY = 0.98  # of a drive's measured speed, kept after each piece
 
 
@@ -34,10 +34,9 @@ class Load:
 
 class _Piece(NamedTuple):
     load: Load
-    path: str
-    offset: int
-    into: memoryview
-    needed: int
+    read: Read
+    first: int  # bytes into the read
+    nbytes: int
 
 
 @dataclass(eq=False)
@@ -73,12 +72,10 @@ class Reader:
 
     def start(self, layout: Layout, memory: memoryview, done: "SimpleQueue[Load]") -> Load:
         load, pieces = Load(layout, memory, done), []
-        for path, offset, nbytes, at, lead, used in layout.reads:
+        for read in layout.reads:
+            nbytes = read.nbytes
             step = -(-nbytes // PAGE // -(-nbytes // PIECE_BYTES)) * PAGE
-            for first in range(0, nbytes, step):
-                last = min(first + step, nbytes)
-                into = memory[at + first : at + last]
-                pieces.append(_Piece(load, path, offset + first, into, min(last, lead + used) - first))
+            pieces += [_Piece(load, read, first, min(step, nbytes - first)) for first in range(0, nbytes, step)]
         load.pieces_left = len(pieces)
         with self._lock:
             for piece in pieces:
@@ -104,14 +101,14 @@ class Reader:
     def _enqueue(self, piece: _Piece) -> None:
         """On the drive that would finish it first. The primary remains the last resort for shards only it has."""
         lane = self._lanes[0]
-        if len(self._lanes) > 1 and (holders := self._holders(piece.path)):
-            lane = min(holders, key=lambda holder: holder.seconds_for(piece.needed))
+        if len(self._lanes) > 1 and (holders := self._holders(piece.read.path)):
+            lane = min(holders, key=lambda holder: holder.seconds_for(piece.nbytes))
             for idle in holders:
                 if not idle.backlog_bytes and idle is not lane:
                     idle.recent_seconds *= 0.999  # so that a drive that was slow once is tried again
         if not lane.backlog_bytes:
             lane.busy_since = time.perf_counter()
-        lane.backlog_bytes += piece.needed
+        lane.backlog_bytes += piece.nbytes
         lane.queue.put(piece)
 
     def _serve(self, lane: _Lane) -> None:
@@ -124,21 +121,23 @@ class Reader:
         wanted = not (load.cancelled or load.error)
         if wanted:
             try:
-                lane.drive.read(piece.path, piece.offset, piece.into, piece.needed)
+                path, offset, _, at, lead, used = piece.read
+                into = load.memory[at + piece.first : at + piece.first + piece.nbytes]
+                lane.drive.read(path, offset + piece.first, into, min(piece.nbytes, lead + used - piece.first))
             except OSError as error:
                 failure = error
         with self._lock:
             now = time.perf_counter()
             if wanted:
-                lane.recent_bytes = lane.recent_bytes * SPEED_MEMORY + piece.needed
+                lane.recent_bytes = lane.recent_bytes * SPEED_MEMORY + piece.nbytes
                 lane.recent_seconds = lane.recent_seconds * SPEED_MEMORY + now - lane.busy_since
             lane.busy_since = now
-            lane.backlog_bytes -= piece.needed
+            lane.backlog_bytes -= piece.nbytes
             if failure:
                 if self._fail_over(lane, piece, failure):
                     return
                 load.error = ReadError(
-                    f"Could not read {lane.drive.paths[piece.path]}: {failure.strerror or failure}. "
+                    f"Could not read {lane.drive.paths[piece.read.path]}: {failure.strerror or failure}. "
                     "Check the drive, then run `mlxglm verify`."
                 )
             load.pieces_left -= 1
@@ -155,7 +154,7 @@ class Reader:
 
     def _fail_over(self, lane: _Lane, piece: _Piece, failure: OSError) -> bool:
         """Hand the piece to another drive, if there is one to try."""
-        if lane is self._lanes[0] and all(holder is lane for holder in self._holders(piece.path)):
+        if lane is self._lanes[0] and all(holder is lane for holder in self._holders(piece.read.path)):
             return False
         if not lane.dropped:
             lane.dropped = True
