@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -56,7 +57,8 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
-        print(level + self.format(record), file=sys.stderr, flush=True)
+        with suppress(OSError, ValueError):  # A full or closed log must not stop the engine.
+            print(level + self.format(record), file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -56,8 +56,10 @@ def prepare(model: str, values: Values, chat_template: Path | None = None) -> La
     rank, macs = place_in_ring()
     settings, folder = Settings(**values, macs=macs), locate(model)
     if rank:
+        from mlxglm.engine.awake import Awake
         from mlxglm.loading.build import run_worker
 
+        Awake().set(working=True)
         run_worker(folder, settings)
         raise typer.Exit
     # First, so that a wrong folder is not reported as a missing tokenizer.

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from contextlib import suppress
 
 
 class Awake:
@@ -13,7 +14,8 @@ class Awake:
     def set(self, working: bool) -> None:
         if working and self._program and self._process is None:
             # With -w it also ends when this process is killed.
-            self._process = subprocess.Popen([self._program, "-i", "-w", str(os.getpid())])
+            with suppress(OSError):
+                self._process = subprocess.Popen([self._program, "-i", "-w", str(os.getpid())])
         elif not working and self._process:
             self._process.terminate()
             self._process.wait()

@@ -131,7 +131,8 @@ class Engine:
         loading.set_result((loaded, scheduler))
         awake = Awake()
         try:
-            while (jobs := self._wait_for_work(awake)) is not None:
+            while (jobs := self._wait_for_work()) is not None:
+                awake.set(bool(jobs or loaded.cluster))  # A rank that sleeps would end the whole ring.
                 if loaded.cluster and loaded.cluster.link.failure:
                     raise loaded.cluster.link.failure
                 for job in jobs:
@@ -149,12 +150,11 @@ class Engine:
             if loaded.cluster:
                 loaded.cluster.stop()
 
-    def _wait_for_work(self, awake: Awake) -> list[Job] | None:
+    def _wait_for_work(self) -> list[Job] | None:
         """The jobs, possibly none, or None when it is time to stop."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._closing, IDLE_POLL_SECONDS)
             jobs, closing = list(self._jobs.values()), self._closing
-        awake.set(bool(jobs))
         return None if closing and not jobs else jobs
 
     def _finish(self, job: Job, event: Finished) -> None:

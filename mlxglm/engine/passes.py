@@ -17,6 +17,7 @@ from mlxglm.model.tiling import Segment
 from mlxglm.ops.host import to_host
 
 READS_A_WRITE = 32  # An unfinished prefill is saved once it has read this many times what saving would write.
+SECONDS_A_WRITE = 60  # and no more often than this
 WORTH_PAUSING_TOKENS = 64
 
 # Ends a run: with the exception that failed it, or else because it is done or cancelled.
@@ -66,7 +67,8 @@ class Prefill(Pass):
         super().__init__(runs, sweep)
         self._model, self._prefixes = model, prefixes
         self._began, self._first_layer = time.perf_counter(), sweep.layers_done
-        self._unsaved_bytes = 0
+        self._unsaved_bytes, self._saved_at = 0, self._began
+        self.service_seconds = 0.0  # the scheduler's account
 
     @property
     def tokens(self) -> int:
@@ -81,8 +83,9 @@ class Prefill(Pass):
         state_bytes = self.tokens * (
             4 * (c.hidden + c.index_topk) + layers_done * c.latent_dim * self._model.kv_dtype.size
         )
-        if self._unsaved_bytes >= READS_A_WRITE * state_bytes and not self.done:
-            self._unsaved_bytes = 0
+        due = time.perf_counter() >= self._saved_at + SECONDS_A_WRITE
+        if due and self._unsaved_bytes >= READS_A_WRITE * state_bytes and not self.done:
+            self._unsaved_bytes, self._saved_at = 0, time.perf_counter()
             for run in self.segments:
                 self.pause(run, leaving=False)
 

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from mlxglm.engine.drafting import Drafter
@@ -10,7 +11,7 @@ from mlxglm.engine.events import Finished, Progress, Stats
 from mlxglm.engine.job import Job, Run
 from mlxglm.engine.passes import Prefill, decode_step, metered
 from mlxglm.engine.prefix.cache import BLOCK_TOKENS, PrefixCache, shared_length
-from mlxglm.errors import MlxglmError, PeerError
+from mlxglm.errors import MlxglmError, PeerError, ReadError
 from mlxglm.loading.build import Loaded
 from mlxglm.plan.settings import Settings
 from mlxglm.plan.tiles import SPAN_TOKENS
@@ -18,6 +19,14 @@ from mlxglm.plan.tiles import SPAN_TOKENS
 log = logging.getLogger(__name__)
 
 SHORT_PROMPT_TOKENS = 512  # Prompts up to this long share a pass; a longer one would hold the others up.
+
+
+@contextmanager
+def _optional(work: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("Could not %s: %s", work, error)
 
 
 class Scheduler:
@@ -35,7 +44,7 @@ class Scheduler:
         self._prefills: list[Prefill] = []
         self._retired: dict[Run, Exception | None] = {}
         self._prefill_credit = 0.0  # seconds: decoding and prompts get equal time
-        # A prefill that waits for a shorter one holds only part of what the plan allows a token.
+        # A prefill that waits its turn holds only part of what the plan allows a token.
         self._span = min(SPAN_TOKENS, loaded.plan.context_length)
         self._prefill_room = self._span * 5 // 4
 
@@ -72,8 +81,12 @@ class Scheduler:
         decoding = [run for run in self.runs if run.job.state == "decode" and run not in self._retired]
         began = time.perf_counter()
         if self._prefills and (not decoding or self._prefill_credit >= 0):
-            self._advance(min(self._prefills, key=lambda prefill: prefill.tokens))
-            self._prefill_credit = self._prefill_credit - (time.perf_counter() - began) if decoding else 0.0
+            self._advance(prefill := min(self._prefills, key=lambda prefill: prefill.service_seconds))
+            seconds, owed = time.perf_counter() - began, prefill.service_seconds
+            prefill.service_seconds += seconds
+            for each in self._prefills:
+                each.service_seconds -= owed  # Prefills share their time equally, and a new one starts level.
+            self._prefill_credit = self._prefill_credit - seconds if decoding else 0.0
         elif decoding:
             self._decode([run for run in decoding if run.alone][:1] or decoding)
             self._prefill_credit = self._prefill_credit + time.perf_counter() - began if self._prefills else 0.0
@@ -86,7 +99,8 @@ class Scheduler:
         for run in [run for run in self.runs if run.job.cancelled and run not in self._retired]:
             self._retire(run, None)
             for prefill in [prefill for prefill in self._prefills if run in prefill.segments]:
-                prefill.pause(run, leaving=True)  # for the retry of a client that timed out
+                with _optional("save an unfinished prefill"):
+                    prefill.pause(run, leaving=True)  # for the retry of a client that timed out
                 prefill.drop(run)
         self._prefills = [prefill for prefill in self._prefills if prefill.segments]
         self._finish_retired()
@@ -168,11 +182,10 @@ class Scheduler:
         if error:
             error.__traceback__ = None  # Its frames hold the caches of the whole batch.
         self._on_finished(job, Finished("error" if error else run.reason or "cancelled", replace(job.stats), error))
-        # What was committed is sound even if the next step failed.
-        if self.prefixes and job.state == "decode" and run.cache.length > job.stats.prompt_tokens:
-            try:
+        # A failed read leaves the committed rows sound. After a fault on the GPU, nothing says that they are.
+        sound = error is None or isinstance(error, ReadError)
+        if self.prefixes and sound and run.cache.length > job.stats.prompt_tokens:
+            with _optional("cache a reply"):
                 run.update_mtp_cache(self._model.mtp)
                 self.prefixes.save(run.tokens, run.cache)
-            except MlxglmError as unsaved:
-                log.warning("The reply to request %d is not cached: %s", job.id, unsaved)
         run.cache.tables.clear()

@@ -31,7 +31,11 @@ class Drive:
         descriptor = self._descriptors.get(path) or self._open(path)
         done = 0
         while done < needed:
-            count = os.preadv(descriptor, [into[done:]], offset + done)
+            try:
+                count = os.preadv(descriptor, [into[done:]], offset + done)
+            except OSError:
+                self._reopen_all()
+                raise
             if count == 0:
                 raise OSError(errno.EIO, "the file is shorter than when it was opened")
             done += count
@@ -39,6 +43,15 @@ class Drive:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
+
+    def _reopen_all(self) -> None:
+        """A drive that was unplugged and is back has only dead descriptors, whose numbers are in use."""
+        with self._opening:
+            for path, descriptor in self._descriptors.items():
+                with suppress(OSError):
+                    fresh, _ = open_uncached(self.paths[path])
+                    os.dup2(fresh, descriptor, inheritable=False)
+                    os.close(fresh)
 
     def _open(self, path: str) -> int:
         with self._opening:

@@ -124,6 +124,8 @@ class LayerVisit:
                 self._receive(self._arrivals.get())
             now = sorted((a for a in pending if a.expert in self._in_use), key=lambda a: len(a.pairs))
             if not now:
+                if not self._loading:
+                    self._take_a_cached_slot()
                 began = time.perf_counter()
                 load = self._arrivals.get()
                 self._store.counters.wait_seconds += time.perf_counter() - began
@@ -152,6 +154,14 @@ class LayerVisit:
         if not outputs:
             return Outputs(x[:0], order)
         return Outputs(mx.concatenate(outputs) if len(outputs) > 1 else outputs[0], order)
+
+    def _take_a_cached_slot(self) -> None:
+        """Hits that the policy dropped hold their slots until their round, and can leave none free before it."""
+        store = self._store
+        key, slot = store.ready.popitem()
+        store.policy.forget(key)
+        store.free.append(slot)
+        self._start_reads()
 
     def _start_reads(self) -> None:
         store = self._store

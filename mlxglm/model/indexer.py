@@ -31,11 +31,12 @@ class Indexer:
 
         q = ops.rotate(ops.linear(query_latent, self.wq_b).reshape(-1, c.index_heads, c.index_dim), *rope)
         weights = ops.linear(u, self.weights_proj) * (c.index_heads * c.index_dim) ** -0.5
+        chosen = []
         for stretch, table in zip(tile.stretches, tables, strict=True):
-            for rows, start, end, sparse in stretch.groups:
+            for rows, start, end, sparse, closes_batch in stretch.groups:
                 if sparse:
-                    chosen = ops.select(take(q, rows), take(weights, rows), table[:end], c.index_topk)
-                    stretch.segment.selections[start] = chosen
-                    if len(stretch.groups) > 1:
-                        mx.eval(chosen)
+                    chosen.append(ops.select(take(q, rows), take(weights, rows), table[:end], c.index_topk))
+                    stretch.segment.selections[start] = chosen[-1]
+                if closes_batch:
+                    mx.eval(chosen)
         mx.async_eval(tables)

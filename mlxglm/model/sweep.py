@@ -65,7 +65,7 @@ class Sweep:
         """Deal out one row for each of the segment's sparse queries to the groups that attend together."""
         first, segment.selections = segment.start + segment.count - rows.shape[0], {}
         for stretch in (s for tile in self.tiles for s in tile.stretches if s.segment is segment):
-            for _, start, end, sparse in stretch.groups:
+            for _, start, end, sparse, _ in stretch.groups:
                 if sparse:
                     segment.selections[start] = rows[start - first : end - first]
 

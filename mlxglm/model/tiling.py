@@ -31,6 +31,7 @@ class Queries(NamedTuple):
     start: int
     end: int
     sparse: bool
+    closes_batch: bool = False  # Evaluate after it, so that the scores in flight stay within the plan.
 
 
 class Stretch(NamedTuple):
@@ -61,14 +62,31 @@ def cut_into_tiles(c: Config, segments: Sequence[Segment], *, sparse: bool) -> l
             stretches.append(Stretch(segment, slice(row, row + end - start), start, groups))
             positions += range(start, end)
             start = end
+    for _, stretches in tiles:
+        _mark_batches(c, stretches)
     return [Tile(mx.array(positions), stretches) for positions, stretches in tiles]
+
+
+def _floats_a_query(c: Config, end: int, *, sparse: bool) -> int:
+    return max(c.index_heads * end, c.index_topk * c.latent_dim) if sparse else c.heads * end
+
+
+def _mark_batches(c: Config, stretches: list[Stretch]) -> None:
+    places = [(stretch.groups, i) for stretch in stretches for i in range(len(stretch.groups))]
+    floats = 0
+    for groups, i in places[:-1]:
+        _, start, end, sparse, _ = groups[i]
+        widened = end * (c.index_dim if sparse else c.latent_dim)
+        floats += widened + (end - start) * _floats_a_query(c, end, sparse=sparse)
+        if floats > SCORE_FLOATS // 8:
+            groups[i], floats = groups[i]._replace(closes_batch=True), 0
 
 
 def _groups(c: Config, row_offset: int, start: int, end: int, first_sparse: int) -> Iterator[Queries]:
     while start < end:
         sparse = start >= first_sparse
-        floats_a_query = max(c.index_heads * end, c.index_topk * c.latent_dim) if sparse else c.heads * end
-        stop = min(start + max(1, SCORE_FLOATS // floats_a_query), end if sparse else min(end, first_sparse))
+        most = max(1, SCORE_FLOATS // _floats_a_query(c, end, sparse=sparse))
+        stop = min(start + most, end if sparse else min(end, first_sparse))
         yield Queries(slice(start + row_offset, stop + row_offset), start, stop, sparse)
         start = stop
 
@@ -85,6 +103,7 @@ def by_tiles(compute: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
         rows = slice(first, first + TILE_TOKENS)
         result[rows] = compute(number, *(array[rows] for array in arrays))
         mx.eval(result)
+        mx.synchronize()  # Metal holds on to the buffer a moment longer, and the next write would copy it.
     return result
 
 

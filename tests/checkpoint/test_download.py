@@ -17,6 +17,7 @@ from mlxglm.checkpoint.manifest import MANIFEST_NAME
 from mlxglm.checkpoint.remote import remote_checkpoint
 from mlxglm.errors import CheckpointError, DownloadError
 from tests.checkpoint.tools import FP8, REPO, contents, edit_config, remove, replace_tensors, rot, run, start_python
+from tests.cli.running import mlxglm
 from tests.paths import CHECKPOINTS
 
 SHARD = "out-00001.safetensors"
@@ -336,3 +337,12 @@ def test_remote_headers_describe_the_same_checkpoint(hub, monkeypatch, first_rea
         (s.path.name, s.nbytes, s.header_sha256) for s in here.shards
     ]
     assert max(hub.sent.values()) <= PROBE
+
+
+def test_fit_plans_a_hub_id_from_its_headers(hub):
+    def plan(model):
+        return json.loads(mlxglm("fit", model, "--ram", "16GB", "--ssd-gbps", 5, "--json").stdout) | {"model": ""}
+
+    assert plan(REPO) == plan("demo")
+    assert max(hub.sent.values()) <= remote.FIRST_READ_BYTES
+    assert "The Hub has no nobody/nothing" in mlxglm("fit", "nobody/nothing", code=1).stderr

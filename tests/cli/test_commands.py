@@ -119,6 +119,15 @@ def test_a_mistake_gets_one_message(arguments, message, tmp_path):
     assert message in result.stderr
 
 
+def test_a_server_whose_log_is_closed_goes_on():
+    with started([*MLXGLM, "serve", "demo", "--port", 0, "--no-disk-cache"]) as server:
+        url = url_of(server)
+        server.stderr.close()
+        for name in ("hello", "identity", "hello"):
+            reply = complete(url, prompt=CASES[name]["prompt"], temperature=0, max_tokens=50)
+            assert reply["choices"][0]["text"] == CASES[name]["output_text"]
+
+
 def test_a_port_in_use_is_refused_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         stderr = mlxglm("serve", "demo", "--port", taken.getsockname()[1], code=1).stderr

@@ -215,6 +215,7 @@ def test_a_prefill_that_reads_enough_is_saved_as_it_goes(tmp_path, monkeypatch):
             shutil.copytree(tmp_path / "live", tmp_path / "killed")
 
     monkeypatch.setattr(passes, "READS_A_WRITE", 1)
+    monkeypatch.setattr(passes, "SECONDS_A_WRITE", 0)
     with on_disk(tmp_path / "live") as engine:
         run(engine, case_request("long_story", max_tokens=1), copy_as_if_killed)
     with on_disk(tmp_path / "killed") as engine, layer_log(monkeypatch) as log:

@@ -44,6 +44,12 @@ def test_a_long_prefill_reports_progress_and_yields_to_decoding():
     assert (1, Token) in order[layers[1] : layers[-1]]
 
 
+def test_a_short_prompt_overtakes_a_long_one_without_stopping_it(monkeypatch):
+    with engine_of(mtp="off", batch=2) as engine, layer_log(monkeypatch) as log:
+        run_together(engine, [case_request("long_recall", max_tokens=1), case_request("hello", max_tokens=1)])
+    assert log.index((0, 832)) < log.index((5, 8)) < log.index((5, 832))
+
+
 def test_a_cancelled_prefill_stops_at_the_end_of_its_layer(monkeypatch):
     def cancel_at_two_layers(job, event):
         if isinstance(event, Progress) and event.fraction > 0.3:

@@ -12,6 +12,7 @@ from mlxglm.errors import CheckpointError, ReadError
 from mlxglm.experts import reader, slab
 from mlxglm.experts.drives import Drive
 from mlxglm.experts.policy import DecayedCounts
+from mlxglm.experts.store import ExpertStore
 from mlxglm.experts.work import cut_into_rounds
 from mlxglm.plan.tiles import ROUND_ROWS
 from tests.expected import arrays, feed, model_of
@@ -81,6 +82,36 @@ def test_failed_reads_lose_no_slot_and_leave_none_ready(monkeypatch):
             assert len(store.free) + len(store.ready) == 12 + 16
             assert set(store.ready) == store.policy._kept
     np.testing.assert_array_equal(feed(model, IDS[:12]), expected)
+
+
+def test_dropped_hits_of_a_later_round_cannot_starve_an_earlier_one():
+    model = model_of(expert_slots=0)
+    main = model.stack.experts
+    store = ExpertStore(main.config, main.layouts, main.reader, main.ops, cache_slots=8, working_slots=4)
+    # Experts 24 to 31 are cached, then lose their places to 0 to 7. All the while 8 to 23 need a slot too.
+    for ids in (
+        [[24 + (token + k) % 8 for k in range(4)] for token in range(8)],
+        [[t % 8, (t + 1) % 8, (t + 2) % 8, 8 + t % 24] for t in range(2000)],
+    ):
+        with store.visit(1, tokens=1) as visit:
+            outputs = list(visit.compute(mx.ones((len(ids), 128)), cut_into_rounds(ids)))
+            mx.eval([output.rows for output in outputs])
+        assert sum(len(output.pairs) for output in outputs) == 4 * len(ids)
+        for _ in range(2000):
+            store.policy.use(1, {})
+    assert len(store.free) + len(store.ready) == 12
+    assert set(store.ready) == store.policy._kept
+
+
+def test_a_drive_that_comes_back_is_opened_again(tmp_path):
+    model = model_of(expert_slots=0)
+    expected, dead = feed(model, IDS[:5]), os.open(tmp_path, os.O_RDONLY)
+    for descriptor in model.stack.experts.reader.drives[0]._descriptors.values():
+        os.dup2(dead, descriptor)
+    os.close(dead)
+    with pytest.raises(ReadError):
+        feed(model, IDS[:5])
+    np.testing.assert_array_equal(feed(model, IDS[:5]), expected)
 
 
 def test_a_shard_cut_while_running_is_a_read_error(tmp_path):

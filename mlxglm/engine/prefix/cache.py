@@ -89,7 +89,7 @@ class PrefixCache:
             self.disk.touch(chain, pin=pin)
 
     def pause(self, prompt: Sequence[int], sweep: Sweep, segment: Segment, *, keep_in_memory: bool) -> None:
-        """Keep an unfinished sweep's state for one segment. It is not copied, so this waits for the disk."""
+        """Keep an unfinished sweep's state for one segment. The disk gets views of it, so this waits for the write."""
         end = segment.start + segment.count
         tables = self._model.cache_tables(sweep.layers_done)
         arrays = {name: segment.cache.view(name, segment.start, end) for name in tables}
@@ -102,8 +102,9 @@ class PrefixCache:
             self.disk.put(entry)
             self.disk.touch([], pin=False)
             self.disk.flush()
-        if keep_in_memory and not (self.disk and self.disk.saving):
+        if keep_in_memory and not (self.disk and self.disk.saving) and entry.nbytes <= self._memory.capacity_bytes:
             self._memory.remove(PAUSED, entry.key)
+            arrays.update({name: view.copy() for name, view in arrays.items()})  # A view keeps its whole table.
             self._memory.put(entry, self._memory.expiry(len(prompt)), 0)
 
     def resume(self, prompt: Sequence[int], cache: LatentCache) -> Sweep | None:
