@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import numpy as np
+import pytest
 
 from mlxglm.loading.build import load_model
 from mlxglm.ops.cpu import load_library
@@ -12,6 +13,10 @@ from tests.paths import CHECKPOINTS, FIXTURES
 
 BACKENDS = ["reference", *(["cpu"] if load_library() else [])]
 NEAR_TIE = 0.002
+
+# For tests that generate hundreds of tokens.
+LONG_FIXTURES = ["mini-g64", pytest.param("mini-row", marks=pytest.mark.slow)]
+LONG_BACKENDS = [*(pytest.param(name, marks=pytest.mark.slow) for name in BACKENDS[:-1]), BACKENDS[-1]]
 
 
 @cache

@@ -15,11 +15,12 @@ jobs:
       matrix:
         os: [ubuntu-24.04, macos-15] # the second is Apple silicon
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - run: .ci/run
+      - run: ./run test -m slow
       - run: ./run doctor

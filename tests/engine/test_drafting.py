@@ -14,7 +14,7 @@ from mlxglm.experts.work import Counters
 from mlxglm.model.mtp import MtpHead
 from tests.engine.plain_mtp import PlainMtp
 from tests.engines import assert_case, case_request, engine_of, run
-from tests.expected import cases, certain_length, model_of
+from tests.expected import LONG_FIXTURES, cases, certain_length, model_of
 from tests.paths import CHECKPOINTS
 
 
@@ -32,7 +32,7 @@ def guesses(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("fixture", CHECKPOINTS)
+@pytest.mark.parametrize("fixture", LONG_FIXTURES)
 def test_first_drafts_match_transformers(fixture, guesses, monkeypatch):
     monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 2.0)  # Nothing is verified, so each position drafts.
     with engine_of(fixture, mtp="on", draft_kind="mtp") as engine:

@@ -9,7 +9,7 @@ from mlxglm.engine.economy import BreakEven
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.errors import RequestError, SettingsError
 from tests.engines import assert_case, case_request, engine_of, run, run_together
-from tests.expected import BACKENDS, cases
+from tests.expected import LONG_BACKENDS, LONG_FIXTURES, cases
 from tests.paths import CHECKPOINTS
 
 DRAFTING = {
@@ -20,8 +20,8 @@ DRAFTING = {
 }
 
 
-@pytest.mark.parametrize("fixture", CHECKPOINTS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fixture", LONG_FIXTURES)
+@pytest.mark.parametrize("backend", LONG_BACKENDS)
 def test_plain_greedy_tokens_match_transformers(fixture, backend):
     with engine_of(fixture, backend=backend, mtp="on", num_draft_tokens=0) as engine:
         for name in cases(fixture):
@@ -30,7 +30,7 @@ def test_plain_greedy_tokens_match_transformers(fixture, backend):
             assert result.stats.drafted == 0
 
 
-@pytest.mark.parametrize("fixture", CHECKPOINTS)
+@pytest.mark.parametrize("fixture", LONG_FIXTURES)
 @pytest.mark.parametrize("drafting", DRAFTING)
 def test_drafts_change_no_token(fixture, drafting, monkeypatch):
     monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 0.0)  # Unlikely drafts too, so that some are rejected.
@@ -42,7 +42,7 @@ def test_drafts_change_no_token(fixture, drafting, monkeypatch):
     assert totals.accepted > (10 if drafting == "ngram" else 200)
 
 
-@pytest.mark.parametrize("fixture", CHECKPOINTS)
+@pytest.mark.parametrize("fixture", LONG_FIXTURES)
 @pytest.mark.parametrize("mtp", ["off", "on"])
 def test_mixed_batches_change_no_token(fixture, mtp):
     with engine_of(fixture, mtp=mtp, batch=5, expert_slots=20) as engine:

@@ -9,7 +9,7 @@ import pytest
 from mlxglm.model import tiling
 from mlxglm.model.layer import Router
 from mlxglm.model.tiling import Segment
-from tests.expected import BACKENDS, arrays, feed, model_of
+from tests.expected import BACKENDS, LONG_BACKENDS, LONG_FIXTURES, arrays, feed, model_of
 from tests.paths import CHECKPOINTS
 
 everywhere = pytest.mark.parametrize(("fixture", "backend"), [(f, b) for f in CHECKPOINTS for b in BACKENDS])
@@ -22,11 +22,18 @@ def assert_logits(logits, expected, size):
 
 
 @everywhere
-@pytest.mark.parametrize(("size", "piece"), [("short", None), ("short", 7), ("short", 1), ("long", 50), ("long", 1)])
+@pytest.mark.parametrize(("size", "piece"), [("short", None), ("short", 7), ("short", 1), ("long", 50)])
 def test_logits(fixture, backend, size, piece):
     expected = arrays(fixture)
     model = model_of(fixture, backend=backend)
     assert_logits(feed(model, expected[f"{size}_ids"], piece), expected, size)
+
+
+@pytest.mark.parametrize("fixture", LONG_FIXTURES)
+@pytest.mark.parametrize("backend", LONG_BACKENDS)
+def test_long_logits_token_by_token(fixture, backend):
+    expected = arrays(fixture)
+    assert_logits(feed(model_of(fixture, backend=backend), expected["long_ids"], 1), expected, "long")
 
 
 @everywhere
@@ -51,7 +58,7 @@ def test_small_query_groups_and_spans_change_nothing(monkeypatch):
     assert_logits(feed(model_of(), expected["long_ids"]), expected, "long")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", LONG_BACKENDS)
 @pytest.mark.parametrize(("size", "piece"), [("short", 1), ("short", None), ("long", None)])
 def test_the_number_of_slots_changes_no_bit(backend, size, piece):
     ids = arrays("mini-g64")[f"{size}_ids"][:300]
