@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs only when it runs, so that `--help` is quick."""
 
+import gc
 import logging
 import os
 import sys
@@ -73,3 +74,5 @@ def main() -> None:
             sys.stdout.flush()
             os._exit(1)  # A thread is stuck in the ring, and a normal exit would wait for it.
         sys.exit(1)
+    finally:
+        gc.freeze()  # Python's last collection would walk every object for nothing.

@@ -1,5 +1,6 @@
 """`mlxglm fit`."""
 
+import gc
 import json
 import logging
 import math
@@ -40,6 +41,7 @@ def fit(
     max_tokens: flags.MaxTokens = None,
 ) -> None:
     """Say whether a model fits in memory, and forecast its speed, before you download it. Exits 1 if it does not."""
+    gc.disable()  # The index is a million small objects without cycles, and the process ends soon.
     from mlxglm.cli import fit_report
     from mlxglm.plan.machine import mac_with, this_machine
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Self
 
+import mlx.core as mx
+
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.awake import Awake
 from mlxglm.engine.defaults import default_sampling
@@ -149,6 +151,7 @@ class Engine:
                 scheduler.prefixes.close()
             if loaded.cluster:
                 loaded.cluster.stop()
+            mx.clear_streams()  # Left to the thread's own end, this would race with the exit of the process.
 
     def _wait_for_work(self) -> list[Job] | None:
         """The jobs, possibly none, or None when it is time to stop."""
