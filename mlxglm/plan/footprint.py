@@ -6,7 +6,7 @@ from math import prod
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config
 from mlxglm.checkpoint.index import Checkpoint
-from mlxglm.checkpoint.layout import PAGE
+from mlxglm.checkpoint.layout import PAGE, lay_out
 
 GLM_5_2 = Config(
     vocab=154880,
@@ -70,8 +70,13 @@ def measure_footprint(checkpoint: Checkpoint) -> Footprint:
     mtp = sum(nbytes for name, nbytes in sizes.items() if name.startswith(names.layer_prefix(c.layers)))
 
     def family(unrouted_bytes: int, layers: tuple[int, ...]) -> Family:
-        layouts = [layout for layer in layers for layout in checkpoint.expert_layouts[layer]]
-        return Family(unrouted_bytes, sum(e.used for e in layouts), max(e.nbytes for e in layouts))
+        # Experts whose tensors start at the same places in their pages need the same room, and most do.
+        total, distinct = 0, {}
+        for expert in (expert for layer in layers for expert in checkpoint.experts[layer]):
+            parts = [(path, offset % PAGE, nbytes) for matrix in expert for path, offset, nbytes in matrix.parts]
+            total += sum([nbytes for _, _, nbytes in parts])
+            distinct[tuple(parts)] = expert
+        return Family(unrouted_bytes, total, max(lay_out(expert).nbytes for expert in distinct.values()))
 
     return Footprint(
         config=c,

@@ -18,6 +18,7 @@ DRAFTING = {
     "depth 3": {"mtp": "on", "draft_kind": "mtp"},
     "ngram": {"draft_kind": "ngram"},
 }
+SHALLOW = ("depth 1", "depth 2")
 
 
 @pytest.mark.parametrize("fixture", LONG_FIXTURES)
@@ -31,7 +32,9 @@ def test_plain_greedy_tokens_match_transformers(fixture, backend):
 
 
 @pytest.mark.parametrize("fixture", LONG_FIXTURES)
-@pytest.mark.parametrize("drafting", DRAFTING)
+@pytest.mark.parametrize(
+    "drafting", [pytest.param(name, marks=[pytest.mark.slow] * (name in SHALLOW)) for name in DRAFTING]
+)
 def test_drafts_change_no_token(fixture, drafting, monkeypatch):
     monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 0.0)  # Unlikely drafts too, so that some are rejected.
     with engine_of(fixture, **DRAFTING[drafting]) as engine:
@@ -43,7 +46,7 @@ def test_drafts_change_no_token(fixture, drafting, monkeypatch):
 
 
 @pytest.mark.parametrize("fixture", LONG_FIXTURES)
-@pytest.mark.parametrize("mtp", ["off", "on"])
+@pytest.mark.parametrize("mtp", [pytest.param("off", marks=pytest.mark.slow), "on"])
 def test_mixed_batches_change_no_token(fixture, mtp):
     with engine_of(fixture, mtp=mtp, batch=5, expert_slots=20) as engine:
         results = run_together(engine, [case_request(name, fixture) for name in cases(fixture)])

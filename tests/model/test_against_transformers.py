@@ -9,7 +9,7 @@ import pytest
 from mlxglm.model import tiling
 from mlxglm.model.layer import Router
 from mlxglm.model.tiling import Segment
-from tests.expected import BACKENDS, LONG_BACKENDS, LONG_FIXTURES, arrays, feed, model_of
+from tests.expected import BACKENDS, LONG_BACKENDS, arrays, feed, model_of
 from tests.paths import CHECKPOINTS
 
 everywhere = pytest.mark.parametrize(("fixture", "backend"), [(f, b) for f in CHECKPOINTS for b in BACKENDS])
@@ -29,8 +29,8 @@ def test_logits(fixture, backend, size, piece):
     assert_logits(feed(model, expected[f"{size}_ids"], piece), expected, size)
 
 
-@pytest.mark.parametrize("fixture", LONG_FIXTURES)
-@pytest.mark.parametrize("backend", LONG_BACKENDS)
+@pytest.mark.slow
+@everywhere
 def test_long_logits_token_by_token(fixture, backend):
     expected = arrays(fixture)
     assert_logits(feed(model_of(fixture, backend=backend), expected["long_ids"], 1), expected, "long")
