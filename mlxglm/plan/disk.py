@@ -16,7 +16,7 @@ from mlxglm.checkpoint.uncached import open_uncached
 
 THREADS = 8
 READ_BYTES = 4 << 20
-SCRATCH_READS = 16
+SCRATCH_READS = 8
 
 
 class DiskRate(NamedTuple):
