@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def apply_limits(plan: Plan, machine: Machine) -> None:
-    """Call before allocating: MLX wires a buffer only if it fits under the limit at that moment."""
+    """Call before allocating, so that the weights and the slab are wired from the start."""
     mx.set_cache_limit(plan.items["allocator_cache"])
     if machine.free_bytes is not None and plan.planned_bytes > machine.free_bytes:
         log.warning(
