@@ -4,11 +4,26 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildKernels(build_ext):
+    """Writes the decoders out as C before it compiles the kernels."""
+
+    def build_extension(self, extension: Extension) -> None:
+        sys.path.insert(0, str(Path(__file__).parent))
+        from mlxglm.encodings.source import c_header
+
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        Path(self.build_temp, "decoders.h").write_text(c_header())
+        extension.include_dirs.append(self.build_temp)
+        super().build_extension(extension)
+
 
 cpu_kernels = Extension(
     "mlxglm.ops._cpu_kernels",
     sources=sorted(map(str, Path("kernels/cpu").glob("*.c"))),
-    depends=sorted(map(str, Path("kernels/cpu").glob("*.h"))),
+    depends=sorted(map(str, [*Path("kernels/cpu").glob("*.h"), *Path("mlxglm/encodings").glob("*.py")])),
     extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", "-pthread"],
     libraries=["m", "pthread"],
     optional=True,  # Without a compiler the install still works, on the reference back end.
@@ -25,5 +40,6 @@ setup(
         "mlxglm.server": ["page/*"],
     },
     include_package_data=False,
+    cmdclass={"build_ext": BuildKernels},
     ext_modules=[cpu_kernels] if sys.platform == "linux" else [],
 )

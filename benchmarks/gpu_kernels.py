@@ -1,7 +1,7 @@
 """Times the Metal kernels' sources on an NVIDIA GPU, against a device copy and against PyTorch.
 
     python -m scripts.gpu.capture build/launches.json     # wherever MLX runs
-    python -m benchmarks.gpu_kernels build/launches.json  # with CuPy and PyTorch
+    python -m benchmarks.gpu_kernels build/launches.json  # with CuPy, PyTorch and gguf
 
 Every contender is replayed from a CUDA graph, in turn with the others, over enough inputs to overflow the L2 cache.
 """
@@ -97,6 +97,19 @@ def time_experts(graphs: dict[str, Any]) -> None:
         )
 
 
+def time_block_experts(graphs: dict[str, Any]) -> None:
+    g64 = cases.Mlps(8, 1, "int4-g64")
+    others = [c for c in cases.CASES if isinstance(c, cases.Mlps) and not c.encoding.startswith("int")]
+    contenders = {str(c): [Program(graphs[str(c)], inputs) for inputs in input_sets(c)] for c in (g64, *others)}
+    seconds = race(contenders)
+    for case in (g64, *others):
+        taken, nbytes = seconds[str(case)], 4 * case.tasks * cases.word_count(case.placements())
+        print(
+            f"8 experts, {case.tokens} rows, {case.encoding:16}{taken * 1e6:7.1f} us  "
+            f"{nbytes / taken / 1e9:5,.0f} GB/s  {taken / seconds[str(g64)]:.2f} times g64's one-row time"
+        )
+
+
 def time_select(graphs: dict[str, Any], positions: int) -> None:
     case = cases.Select(1, positions)
     sets = input_sets(case)
@@ -115,6 +128,7 @@ def main() -> None:
     graphs = json.loads(Path(sys.argv[1]).read_text())
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     time_experts(graphs)
+    time_block_experts(graphs)
     for positions in (32768, 131072):
         time_select(graphs, positions)
 

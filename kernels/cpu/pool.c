@@ -10,7 +10,7 @@ enum { MAX_THREADS = 32, WORTH_WAKING = 1 << 20 };
 
 int mlxglm_supported(void) {
 #if defined(__x86_64__)
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
 #elif defined(__aarch64__)
     return 1; /* NEON is part of the architecture. */
 #else

@@ -4,11 +4,13 @@
 
 #include <stdint.h>
 
+#include "kernels.h"
+
 #if defined(__x86_64__) && defined(__clang__)
-#define BEGIN_SIMD _Pragma("clang attribute push(__attribute__((target(\"avx2,fma\"))), apply_to = function)")
+#define BEGIN_SIMD _Pragma("clang attribute push(__attribute__((target(\"avx2,fma,f16c\"))), apply_to = function)")
 #define END_SIMD _Pragma("clang attribute pop")
 #elif defined(__x86_64__)
-#define BEGIN_SIMD _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma\")")
+#define BEGIN_SIMD _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma,f16c\")")
 #define END_SIMD _Pragma("GCC pop_options")
 #else
 #define BEGIN_SIMD
@@ -26,3 +28,6 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 
 #define TO_FLOATS(words) __builtin_convertvector((Ints)(words), Floats)
 #define SUM_LANES(v) ((((v)[0] + (v)[4]) + ((v)[2] + (v)[6])) + (((v)[1] + (v)[5]) + ((v)[3] + (v)[7])))
+#define SUM_CHAINS(sums) SUM_LANES(((sums)[0] + (sums)[1]) + ((sums)[2] + (sums)[3]))
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))

@@ -34,7 +34,5 @@ const uint own = index % 64;
 if (own < SUMS && row < ROWS) {
   const float gate = products[index / 64 * 2 * SUMS + own];
   const float up = products[(index / 64 * 2 + 1) * SUMS + own];
-  const float decay = exp(-fabs(gate));  // never overflows
-  const float sigmoid = (gate < 0.0f ? decay : 1.0f) / (1.0f + decay);
-  y[(task * TOKENS + own % TOKENS) * ROWS + row + own / TOKENS] = gate * sigmoid * up;
+  y[(task * TOKENS + own % TOKENS) * ROWS + row + own / TOKENS] = swiglu(gate, up);
 }

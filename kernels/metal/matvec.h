@@ -6,11 +6,6 @@
 #define THREADS 128
 #define PIECE_STRIDE 5  // a piece of x is four float4; the gap spreads neighbouring lanes over the memory's banks
 
-// Every task of a launch has its own buffer, so that no launch binds a whole block of the slab.
-#define WORDS_OF(task) \
-  ((task) < 4 ? ((task) < 2 ? ((task) == 0 ? w0 : w1) : ((task) == 2 ? w2 : w3)) \
-              : ((task) < 6 ? ((task) == 4 ? w4 : w5) : ((task) == 6 ? w6 : w7)))
-
 // The code for one column of a piece, less its zero point, exactly. Converting an integer is slow on GPUs, so the
 // code stays where it is, in the mantissa of the float 2^23, and one multiply-add takes away all that is not its value.
 // The bits of 2^23 come at run time: given a constant, compilers repeat the OR for every code, not every half word.

@@ -57,7 +57,7 @@ def known_flaws(checkpoint: Checkpoint) -> list[str]:
     layers = checkpoint.config.sparse_layers
     # A narrow matrix with a single group of 64 is not at fault.
     experts = (matrix for layer in layers for matrix in checkpoint.experts[layer][0] if matrix.cols > 64)
-    if any(matrix.describe() == "int4 per-row" for matrix in experts):
+    if any(matrix.is_per_row_int4 for matrix in experts):
         flaws.append("has per-row int4 experts, which are reported to cause thinking loops and endless answers.")
     if checkpoint.mtp_is_broken:
         flaws.append("has an int4 MTP layer, whose drafts are almost never accepted.")

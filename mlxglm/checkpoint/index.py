@@ -11,9 +11,9 @@ from typing import Any
 
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config, parse_config, read_json_object
-from mlxglm.checkpoint.encodings import FLOATS, USE_RECOMMENDED, Matrix, find_matrix
 from mlxglm.checkpoint.layout import Layout, lay_out
 from mlxglm.checkpoint.locate import overlay_folder
+from mlxglm.checkpoint.matrices import USE_RECOMMENDED, Matrix, find_matrix
 from mlxglm.checkpoint.shards import (
     FETCH_AGAIN,
     Extent,
@@ -24,6 +24,9 @@ from mlxglm.checkpoint.shards import (
     read_shard,
     shard_paths,
 )
+from mlxglm.encodings import Kind
+from mlxglm.encodings.ggml import e8
+from mlxglm.encodings.grouped import FLOATS
 from mlxglm.errors import CheckpointError
 
 HASHED_WHOLE_BYTES = 16 << 20
@@ -59,11 +62,17 @@ class Checkpoint:
         with collector_paused():
             return {layer: [lay_out(expert) for expert in experts] for layer, experts in self.experts.items()}
 
+    @cached_property
+    def kinds(self) -> set[Kind]:
+        """Of the matrices that are multiplied, which are all but the embedding."""
+        routed = {matrix.encoding.kind for layer in self.experts.values() for expert in layer for matrix in expert}
+        return routed | {matrix.encoding.kind for name, matrix in self.matrices.items() if name != names.EMBEDDING}
+
     @property
     def mtp_is_broken(self) -> bool:
         """One int4 scale a row rounds the embedding half of `eh_proj` to zero, and almost no draft is accepted."""
         eh_proj = self.matrices.get(f"{names.layer_prefix(self.config.layers)}eh_proj.weight")
-        return eh_proj is not None and eh_proj.describe() == "int4 per-row"
+        return eh_proj is not None and eh_proj.is_per_row_int4
 
     def identity(self, *, on_any_disk: bool = False) -> str:
         """Changes when the config or the weights do.
@@ -203,11 +212,11 @@ def _declared_formats(shards: Iterable[Shard]) -> dict[str, Any]:
 
 
 def _format_names(matrix: Matrix) -> tuple[str, ...]:
-    kind, bits, group, dtype, _ = matrix.encoding
-    if kind != "symmetric":
-        return (dtype.lower(),)
+    kind, group, _ = matrix.encoding
+    if not kind.group_tensors:
+        return ("e8-iq3-lattice" if kind is e8 else kind.name.lower(),)
     # A single group is both.
-    return (f"int{bits}-row", f"int{bits}-grouped") if group == matrix.cols else (f"int{bits}-grouped",)
+    return (f"{kind.name}-row", f"{kind.name}-grouped") if group == matrix.cols else (f"{kind.name}-grouped",)
 
 
 def _likely_missing(shards: Iterable[Shard], family: str) -> str:

@@ -7,8 +7,9 @@ pages around it, and the layout records where in the buffer each one ended up.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlxglm.checkpoint.encodings import Encoding, Matrix
-from mlxglm.checkpoint.shards import Extent, build
+from mlxglm.checkpoint.matrices import Matrix
+from mlxglm.checkpoint.shards import WIDTHS, Extent, build
+from mlxglm.encodings import Encoding
 
 PAGE = 16384  # Apple silicon's, and a multiple of every other's
 ALIGNMENT = 8  # what kernels may assume of a tensor's address
@@ -36,6 +37,18 @@ class Placement(NamedTuple):
     cols: int
     encoding: Encoding
     offsets: tuple[int, ...]  # bytes into the buffer: weights, then scales and biases where the encoding has them
+
+    @property
+    def row_bytes(self) -> tuple[int, ...]:
+        """Of one row, at each of the offsets."""
+        kind, group, dtype = encoding = self.encoding
+        grouped = (-(-self.cols // group) * WIDTHS[dtype] for _ in range(kind.group_tensors))
+        return encoding.row_bytes(self.cols), *grouped
+
+    def take_rows(self, first: int, count: int) -> "Placement":
+        """The offsets stay aligned if `first` is a multiple of ALIGNMENT."""
+        offsets = (offset + first * nbytes for offset, nbytes in zip(self.offsets, self.row_bytes, strict=True))
+        return Placement(count, self.cols, self.encoding, tuple(offsets))
 
 
 class Layout(NamedTuple):

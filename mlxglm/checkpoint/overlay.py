@@ -12,7 +12,6 @@ import numpy as np
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config, parse_config, read_json_object
 from mlxglm.checkpoint.disk import writing_in
-from mlxglm.checkpoint.encodings import FLOATS
 from mlxglm.checkpoint.hub import Repo, list_repo
 from mlxglm.checkpoint.index import Checkpoint, holds_indexer, identifying_tensors, merge_tensors, open_checkpoint
 from mlxglm.checkpoint.job import Job, Progress, quiet
@@ -21,6 +20,7 @@ from mlxglm.checkpoint.quantize import Reader, plan_recipes
 from mlxglm.checkpoint.remote import CONNECTIONS, remote_shards
 from mlxglm.checkpoint.shards import Extent, Tensor, read_shard, read_tensor, shard_paths
 from mlxglm.checkpoint.writer import DIGEST_KEY, digest_matches, write_shard
+from mlxglm.encodings.grouped import FLOATS
 from mlxglm.errors import CheckpointError
 
 OFFICIAL_REPO = "zai-org/GLM-5.2-FP8"

@@ -1,6 +1,6 @@
 """From the official FP8 or BF16 tensors to the container's: which encoding each one gets, and its bytes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.checkpoint import names
-from mlxglm.checkpoint.encodings import FLOATS
 from mlxglm.checkpoint.shards import DTYPES, FETCH_AGAIN, Extent, Tensor, read_tensor
+from mlxglm.encodings.grouped import FLOATS
 from mlxglm.errors import CheckpointError
 
 FP8_BLOCK = 128  # rows and columns that share one `weight_scale_inv`
@@ -98,7 +98,7 @@ def plan_recipes(
     return recipes
 
 
-def _find(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> Tensor:
+def _find(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> Tensor:
     if (tensor := tensors.get(name)) is None:
         raise CheckpointError(f"The source lacks the tensor {name}, so a shard is missing. Finish fetching it first.")
     if tensor.dtype not in dtypes or tensor.shape != shape:

@@ -3,6 +3,7 @@
 import platform
 import sys
 from collections.abc import Iterator
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +11,10 @@ import typer
 
 from mlxglm.cli import flags
 from mlxglm.cli.launch import Launch, prepare
-from mlxglm.plan.settings import Settings, format_size
+from mlxglm.plan.settings import format_size
 
 if TYPE_CHECKING:
-    from mlxglm.ops.protocol import Ops
+    from mlxglm.checkpoint.index import Checkpoint
 
 Finding = tuple[str, str, bool]  # subject, result, whether it is good
 
@@ -27,15 +28,16 @@ def doctor(
     max_tokens: flags.MaxTokens = None,
 ) -> None:
     """Check the install, the kernels and the disk. Paste the output into a bug report. Exits 1 if a check fails."""
+    from mlxglm.checkpoint.index import open_checkpoint
     from mlxglm.checkpoint.locate import DEMO, RECOMMENDED_REPO, home_of
-    from mlxglm.ops.backends import choose_ops
 
     launch, healthy = prepare(model or DEMO, values), True
+    checkpoint = open_checkpoint(launch.folder)
     sections = (
         _versions(),
-        _kernels(choose_ops(Settings(**values).backend)),
+        _kernels(launch.settings.backend, checkpoint, every_kind=model is None),
         _disks([launch.folder if model else home_of(RECOMMENDED_REPO), *launch.settings.mirrors]),
-        _known_answer(launch),
+        _known_answer(launch, checkpoint),
     )
     for subject, result, good in (finding for section in sections for finding in section):
         typer.echo(f"{subject:<16}{'' if good else 'FAILED: '}{result}")
@@ -60,17 +62,44 @@ def _versions() -> Iterator[Finding]:
         yield "GPU", f"{chip}, working set {format_size(machine.working_set_bytes)}", True
 
 
-def _kernels(ops: "Ops") -> Iterator[Finding]:
-    from mlxglm.ops.metal import MetalOps
+def _kernels(backend: str, checkpoint: "Checkpoint", *, every_kind: bool) -> Iterator[Finding]:
+    """With `every_kind`, a Mac checks the kernels of every build, so that its owner can know before a download."""
+    import mlx.core as mx
+
+    from mlxglm.encodings import KINDS
+    from mlxglm.ops.backends import choose_ops
+    from mlxglm.ops.metal import BLOCK_KERNELS, MetalOps
     from mlxglm.ops.selfcheck import examine
 
+    kinds = set(KINDS.values()) if every_kind and mx.metal.is_available() else checkpoint.kinds
+    ops = choose_ops(backend, kinds)
     own = f", with our kernels for {', '.join(sorted(ops.kernels)) or 'nothing'}" if isinstance(ops, MetalOps) else ""
     yield "Back end", ops.name + own, True
-    for report in examine(ops):
+    stock_seconds = {}
+    for report in examine(ops, kinds):
         result = report.error or "agrees with stock MLX"
         if report.seconds and report.stock_seconds:
             result += f"; {report.seconds * 1e3:.2f} ms against its {report.stock_seconds * 1e3:.2f} ms"
+        if report.name in BLOCK_KERNELS and report.stock_seconds:
+            stock_seconds[report.name] = report.stock_seconds
         yield "Kernel", f"{report.name}: {result}", report.error is None
+    if stock_seconds:
+        yield "Fallback", _fallback_cost(stock_seconds), True
+
+
+def _fallback_cost(expert_seconds: dict[str, float]) -> str:
+    """Stock MLX has to decode every weight that a token uses, and the time for that is nearly proportional."""
+    from mlxglm.checkpoint import names
+    from mlxglm.plan.footprint import GLM_5_2 as c
+
+    expert = 3 * c.hidden * c.expert_width
+    unrouted = sum(prod(shape) for name, shape in names.main_shapes(c).items() if name != names.EMBEDDING)
+    experts_a_token = unrouted / expert + len(c.sparse_layers) * c.experts_per_token
+    low, high = (f"{pick(expert_seconds.values()) * experts_a_token:,.1f}" for pick in (min, max))
+    return (
+        f"on stock MLX alone, GLM-5.2 in these types would compute for {' to '.join(dict.fromkeys([low, high]))} s "
+        "a token (a forecast from the times above)"
+    )
 
 
 def _disks(folders: list[Path]) -> Iterator[Finding]:
@@ -84,18 +113,17 @@ def _disks(folders: list[Path]) -> Iterator[Finding]:
             yield "Disk", f"not measured: {error.strerror}", True
 
 
-def _known_answer(launch: Launch) -> Iterator[Finding]:
-    from mlxglm.checkpoint.index import open_checkpoint
+def _known_answer(launch: Launch, checkpoint: "Checkpoint") -> Iterator[Finding]:
     from mlxglm.cli.known_answers import known_answer
     from mlxglm.cli.progress import prefill_bar
     from mlxglm.engine.events import Finished, Progress, Token
     from mlxglm.engine.request import Request, Sampling
 
-    checkpoint = open_checkpoint(launch.folder)
-    experts = checkpoint.experts[checkpoint.config.sparse_layers[0]][0][0].describe()
+    expert = checkpoint.experts[checkpoint.config.sparse_layers[0]][0]
+    experts = expert[0].describe()
     parts = f"MTP {'yes' if checkpoint.has_mtp else 'no'}, indexer {'yes' if checkpoint.has_indexer else 'no'}"
     yield "Checkpoint", f"{len(checkpoint.shards)} shards, experts in {experts}, {parts}", True
-    known = known_answer(checkpoint.config, experts)
+    known = known_answer(checkpoint.config, expert[0].encoding)
     if known is None:
         yield "Known answer", "there is none for this checkpoint", True
         return

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from mlxglm.checkpoint.config import Config
+from mlxglm.encodings import Encoding
+from mlxglm.encodings.grouped import INT4
 from mlxglm.plan.footprint import GLM_5_2
 
 
@@ -33,8 +35,8 @@ DEMO = KnownAnswer(
 )
 
 
-def known_answer(config: Config, expert_encoding: str) -> KnownAnswer | None:
+def known_answer(config: Config, expert_encoding: Encoding) -> KnownAnswer | None:
     shape = config.vocab, config.hidden, config.layers, config.experts
     if shape == (GLM_5_2.vocab, GLM_5_2.hidden, GLM_5_2.layers, GLM_5_2.experts):
-        return {"int4 g64": GROUPED, "int4 per-row": PER_ROW}.get(expert_encoding)
+        return {Encoding(INT4, 64): GROUPED, Encoding(INT4, config.hidden): PER_ROW}.get(expert_encoding)
     return DEMO if shape == (2112, 128, 6, 32) else None

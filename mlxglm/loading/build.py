@@ -45,7 +45,7 @@ def load_model(folder: Path, settings: Settings, ops: Ops | None = None) -> Load
         log.warning("Going without MTP: %s.", _why_no_mtp(checkpoint))
     drives = open_drives(checkpoint, settings.mirrors)
     link = Link(checkpoint.identity(on_any_disk=True)) if settings.macs > 1 else None
-    ops = ops or choose_ops(settings.backend)
+    ops = ops or choose_ops(settings.backend, checkpoint.kinds)
     apply_limits(plan, machine)
 
     reader = Reader(drives)
@@ -79,7 +79,7 @@ def run_worker(folder: Path, settings: Settings) -> None:
     plan = plan_worker(measure_footprint(checkpoint), machine, settings).require_fit()
     drives = open_drives(checkpoint, settings.mirrors)
     link = Link(checkpoint.identity(on_any_disk=True))
-    ops = choose_ops(settings.backend)
+    ops = choose_ops(settings.backend, checkpoint.kinds)
     apply_limits(plan, machine)
     store = _main_store(checkpoint, Reader(drives), ops, plan, link)
     log.info("Rank %d of %d caches up to %d experts.", link.rank, link.size, plan.expert_slots)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.checkpoint.encodings import Matrix
+from mlxglm.checkpoint.matrices import Matrix
 from mlxglm.checkpoint.shards import Extent
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive

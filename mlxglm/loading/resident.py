@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.checkpoint import names
-from mlxglm.checkpoint.encodings import Matrix
 from mlxglm.checkpoint.index import Checkpoint
 from mlxglm.checkpoint.layout import ALIGNMENT, Placement, lay_out
+from mlxglm.checkpoint.matrices import Matrix
 from mlxglm.checkpoint.shards import read_tensor
+from mlxglm.encodings.grouped import INT8, UINT8
 from mlxglm.experts.reader import Reader
 from mlxglm.experts.slab import Slot, allocate_slots
 from mlxglm.loading.embedding import read_rows
 from mlxglm.model.weights import UpProjections
+from mlxglm.ops.decoding import dequantize
 from mlxglm.ops.protocol import Mlp, Packed
-from mlxglm.ops.reference import dequantize
 from mlxglm.plan.tiles import TILE_TOKENS
 
 Bytes = NDArray[np.uint8]
@@ -74,11 +75,12 @@ class ResidentWeights:
         self._reader.read(layout, slot.memory)
         placements = []
         for matrix, placement in zip(matrices, layout.placements, strict=True):
-            if placement.encoding.signed:
+            if placement.encoding.kind is INT8:
                 # MLX's own products take unsigned codes, so flip the sign bits once and not in every call.
                 codes = np.frombuffer(slot.memory, np.uint8, matrix.parts[0].nbytes, placement.offsets[0])
                 codes ^= 0x80
-            placements.append(placement._replace(encoding=placement.encoding._replace(signed=False)))
+                placement = placement._replace(encoding=placement.encoding._replace(kind=UINT8))
+            placements.append(placement)
         return slot, placements
 
 

@@ -85,4 +85,5 @@ class Glm:
 
     def logits(self, tokens: Sequence[int], cache: LatentCache) -> mx.array:
         """Append `tokens` to the cache, and return [tokens, vocab]."""
-        return self.head(self.states(tokens, cache))
+        # mlx-lm asks for the logits of a whole prompt, and never evaluates them.
+        return self.ops.linear(self.states(tokens, cache), self.lm_head, lazy=len(tokens) > 1)

@@ -2,9 +2,11 @@
 
 import logging
 import os
+from collections.abc import Collection
 
 import mlx.core as mx
 
+from mlxglm.encodings import KINDS, Kind
 from mlxglm.errors import SettingsError
 from mlxglm.ops.cpu import CpuOps, load_library
 from mlxglm.ops.protocol import Ops
@@ -18,7 +20,8 @@ NO_CPU_KERNELS = (
 )
 
 
-def choose_ops(backend: str) -> Ops:
+def choose_ops(backend: str, kinds: Collection[Kind] = KINDS.values()) -> Ops:
+    """`kinds` are those of the matrices that it will multiply. Metal's kernels are checked for them alone."""
     # Newer GPUs would round the factors of large float32 products, the router's too. MLX reads this at the first one.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if backend == "reference":
@@ -26,7 +29,7 @@ def choose_ops(backend: str) -> Ops:
     if backend in ("auto", "metal") and mx.metal.is_available():
         from mlxglm.ops.selfcheck import checked_metal_ops
 
-        return checked_metal_ops()
+        return checked_metal_ops(kinds)
     if backend == "metal":
         raise SettingsError("The metal back end needs a Mac with Apple silicon. Use --backend auto.")
     if library := load_library():

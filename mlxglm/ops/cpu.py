@@ -14,6 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import Kind
+from mlxglm.encodings.grouped import FLOATS
+from mlxglm.errors import SettingsError
+from mlxglm.ops.codebooks import load_codebook
+from mlxglm.ops.hadamard import hadamard_rotate
 from mlxglm.ops.protocol import Packed, Task
 
 Floats = NDArray[np.float32]
@@ -21,7 +26,6 @@ Floats = NDArray[np.float32]
 FEW_TOKENS = 48  # beyond this, dequantizing for BLAS is faster than multiplying the packed bytes
 FEW_WEIGHTS = 1 << 19  # below this, BLAS spends longer on its threads than on the product
 PANEL_FLOATS = 1 << 21  # dequantized at a time
-KINDS = {"symmetric": 0, "affine": 1, "float": 2}
 DTYPES = {"F32": 0, "F16": 1, "BF16": 2}
 
 
@@ -29,8 +33,8 @@ class _Matrix(ctypes.Structure):
     """`Matrix` in kernels/cpu/kernels.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weights", "scales", "biases")),
-        *((name, ctypes.c_int32) for name in ("rows", "cols", "kind", "bits", "group", "dtype", "is_signed")),
+        *((name, ctypes.c_void_p) for name in ("weights", "scales", "biases", "codebook")),
+        *((name, ctypes.c_int32) for name in ("rows", "cols", "kind", "group", "dtype")),
     )
 
 
@@ -65,7 +69,7 @@ class CpuOps:
         pairs *= np.exp(1j * angles).astype(np.complex64)
         return mx.array(v)
 
-    def linear(self, x: mx.array, w: Packed) -> mx.array:
+    def linear(self, x: mx.array, w: Packed, *, lazy: bool = False) -> mx.array:
         return mx.array(self._linear(_floats(x), _address(w.words), w.placement))
 
     def per_head(self, x: mx.array, w: Packed, *, transpose: bool) -> mx.array:
@@ -87,7 +91,10 @@ class CpuOps:
             v, base = everyone.take(rows, axis=0), _address(words)
             g = self._linear(v, base, gate)
             silu = g / (1 + np.exp(np.minimum(-g, 80)))  # the cap only keeps exp finite
-            outputs.append(self._linear(silu * self._linear(v, base, up), base, down))
+            hidden = silu * self._linear(v, base, up)
+            if down.encoding.kind.rotated:
+                hidden = _floats(hadamard_rotate(mx.array(hidden)))
+            outputs.append(self._linear(hidden, base, down))
         return mx.array(np.concatenate(outputs))
 
     def select(self, q: mx.array, weights: mx.array, keys: mx.array, count: int) -> mx.array:
@@ -144,7 +151,7 @@ class CpuOps:
         if rows.dtype != np.float16:
             return rows.astype(np.float32, copy=False)
         rows = np.ascontiguousarray(rows)
-        matrix = _Matrix(_address(rows), None, None, *rows.shape, KINDS["float"], 16, rows.shape[1], DTYPES["F16"])
+        matrix = _Matrix(_address(rows), None, None, None, *rows.shape, _kind_number(FLOATS["F16"]))
         return self._dequantize(matrix, 0, len(rows))
 
 
@@ -163,6 +170,27 @@ def _address(array: Any) -> int:
 
 @lru_cache(4096)
 def _matrix(base: int, placement: Placement) -> _Matrix:
-    rows, cols, (kind, bits, group, dtype, signed), offsets = placement
+    rows, cols, (kind, group, dtype), offsets = placement
     addresses = [base + offset for offset in offsets] + [0] * (3 - len(offsets))
-    return _Matrix(*addresses, rows, cols, KINDS[kind], bits, group, DTYPES[dtype], signed)
+    codebook = _address(_codebook(kind.codebook)) if kind.codebook else 0
+    return _Matrix(*addresses, codebook, rows, cols, _kind_number(kind), group, DTYPES[dtype])
+
+
+@cache
+def _kind_number(kind: Kind) -> int:
+    library = load_library()
+    number: int = library.mlxglm_kind(kind.name.encode()) if library else -1
+    if number < 0:
+        raise SettingsError(f"The C kernels were built without {kind.name}. Install mlxglm again.")
+    return number
+
+
+@cache
+def _codebook(name: str) -> NDArray[np.uint8]:
+    """As `Matrix` takes it, and aligned so that no entry straddles two cache lines."""
+    values = load_codebook(name)
+    data = np.frombuffer(values.astype(np.int8) if values.ndim == 1 else values, np.uint8)
+    room = np.empty(data.size + 64, np.uint8)
+    aligned = room[-_address(room) % 64 :][: data.size]
+    aligned[:] = data
+    return aligned

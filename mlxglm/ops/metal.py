@@ -5,16 +5,25 @@ from itertools import groupby
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.encodings import Encoding
+from mlxglm.encodings import KINDS, Encoding, Kind
 from mlxglm.ops import metal_indexer, metal_matvec
+from mlxglm.ops.hadamard import hadamard_rotate
+from mlxglm.ops.metal_blocks import BlockKernels
+from mlxglm.ops.metal_matvec import MAX_TASKS, MAX_TOKENS
 from mlxglm.ops.protocol import Packed, Task
 from mlxglm.ops.reference import ReferenceOps, index_scores, top_positions
 
-KERNELS = ("linear", "mlps", "index_scores", "top_k")
+INTEGER_KERNELS = ("linear", "mlps")
+INDEXER_KERNELS = ("index_scores", "top_k")
+BLOCK_KERNELS = tuple(name for name, kind in KINDS.items() if kind.is_block_quantized)
+KERNELS = (*INTEGER_KERNELS, *INDEXER_KERNELS, *BLOCK_KERNELS)
+
+# Decoding a block-quantized matrix moves 8 bytes a weight, so up to here it is read again for every MAX_TOKENS rows.
+PACKED_TOKENS = 4 * MAX_TOKENS
 
 
 class MetalOps(ReferenceOps):
-    """Builds graphs and never evaluates. The reference does the work of any kernel that is not in `kernels`."""
+    """The reference does the work of any kernel that is not in `kernels`. A block-quantized kind's go by its name."""
 
     name = "metal"
 
@@ -22,25 +31,42 @@ class MetalOps(ReferenceOps):
         self.kernels = frozenset(kernels)
         self._matvec = metal_matvec.Matvec()
         self._indexer = metal_indexer.Indexer()
+        self._blocks: dict[Kind, BlockKernels] = {
+            KINDS[name]: BlockKernels(KINDS[name]) for name in BLOCK_KERNELS if name in self.kernels
+        }
 
-    def linear(self, x: mx.array, w: Packed) -> mx.array:
-        if "linear" in self.kernels and metal_matvec.fits(x.shape[0], w.placement.cols, w.placement.encoding):
+    def linear(self, x: mx.array, w: Packed, *, lazy: bool = False) -> mx.array:
+        tokens, encoding = x.shape[0], w.placement.encoding
+        if (blocks := self._blocks.get(encoding.kind)) and 0 < tokens <= PACKED_TOKENS:
+            if tokens <= MAX_TOKENS:
+                return blocks.linear(x, w)
+            return mx.concatenate([blocks.linear(x[i : i + MAX_TOKENS], w) for i in range(0, tokens, MAX_TOKENS)])
+        if "linear" in self.kernels and metal_matvec.fits(tokens, w.placement.cols, encoding):
             return self._matvec.linear(x, w)
-        return super().linear(x, w)
+        return super().linear(x, w, lazy=lazy)
+
+    def per_head(self, x: mx.array, w: Packed, *, transpose: bool) -> mx.array:
+        heads, tokens, cols = x.shape
+        if (blocks := self._blocks.get(w.placement.encoding.kind)) and transpose and tokens <= MAX_TOKENS:
+            return blocks.linear(x.reshape(-1, cols), w, heads).reshape(heads, tokens, -1)
+        return super().per_head(x, w, transpose=transpose)
 
     def mlps(self, x: mx.array, tasks: Sequence[Task]) -> mx.array:
-        if "mlps" not in self.kernels:
-            return super().mlps(x, tasks)
         outputs = []
         for (tokens, width, *encodings), group in groupby(tasks, _variant):
-            alike = list(group)
-            widths = x.shape[1], x.shape[1], width
-            if all(map(metal_matvec.fits, [tokens] * 3, widths, encodings)):
-                for first in range(0, len(alike), metal_matvec.MAX_TASKS):
-                    outputs.append(self._matvec.mlps(x, alike[first : first + metal_matvec.MAX_TASKS]))
+            alike, widths = list(group), (x.shape[1], x.shape[1], width)
+            if tokens <= MAX_TOKENS and all(encoding.kind in self._blocks for encoding in encodings):
+                launch = self._block_mlps
+            elif "mlps" in self.kernels and all(map(metal_matvec.fits, [tokens] * 3, widths, encodings)):
+                launch = self._matvec.mlps
             else:
-                outputs.append(super().mlps(x, alike))
+                launch = super().mlps
+            outputs += [launch(x, alike[first : first + MAX_TASKS]) for first in range(0, len(alike), MAX_TASKS)]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+    def decode(self, w: Packed) -> mx.array:
+        blocks = self._blocks.get(w.placement.encoding.kind)
+        return blocks.decode(w) if blocks else super().decode(w)
 
     def select(self, q: mx.array, weights: mx.array, keys: mx.array, count: int) -> mx.array:
         if "index_scores" in self.kernels and metal_indexer.fits(*q.shape):
@@ -50,6 +76,20 @@ class MetalOps(ReferenceOps):
         if "top_k" in self.kernels:
             return self._indexer.top_positions(scores, count)
         return top_positions(scores, count)
+
+    def _block_mlps(self, x: mx.array, tasks: Sequence[Task]) -> mx.array:
+        _, gates, ups, downs = zip(*[task.mlp for task in tasks], strict=True)
+        gate, up, down = (self._blocks[matrices[0].encoding.kind] for matrices in (gates, ups, downs))
+        if gate is up:
+            hidden = gate.products(x, tasks, gates, ups)
+        else:
+            gated = gate.products(x, tasks, gates)
+            hidden = gated * mx.sigmoid(gated) * up.products(x, tasks, ups)
+        if downs[0].encoding.kind.rotated:
+            hidden = hadamard_rotate(hidden)
+        tokens = len(tasks[0].rows)
+        in_order = [Task(task.mlp, range(i * tokens, (i + 1) * tokens)) for i, task in enumerate(tasks)]
+        return down.products(hidden, in_order, downs)
 
 
 def _variant(task: Task) -> tuple[int, int, Encoding, Encoding, Encoding]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import Encoding
+from mlxglm.encodings.grouped import INT4, INT8, UINT8
 from mlxglm.ops.metal_sources import load_kernel
 from mlxglm.ops.protocol import Packed, Task
 
+KINDS = (INT4, INT8, UINT8)
 MAX_TOKENS = 8
 MAX_TASKS = 8
 THREADS = 128  # as in matvec.h, which also says why the table starts with the bits of 2^23
@@ -22,9 +24,8 @@ PADDING = (0,) * 5  # MLX would pass a table of fewer than 8 entries in another 
 
 @cache
 def fits(tokens: int, cols: int, encoding: Encoding) -> bool:
-    kind, bits, group, dtype, _ = encoding
-    packed = kind == "symmetric" and bits in (4, 8) and dtype == "F32"
-    return packed and cols % 16 == 0 and group % 16 == 0 and 0 < tokens <= MAX_TOKENS
+    kind, group, dtype = encoding
+    return kind in KINDS and dtype == "F32" and cols % 16 == 0 and group % 16 == 0 and 0 < tokens <= MAX_TOKENS
 
 
 class Matvec:
@@ -76,9 +77,9 @@ def _plan(tasks: int, tokens: int, rows: int, cols: int, encoding: Encoding, mat
     tile = gcd(rows, TILE)
     rows_per_group = THREADS // 32 // matrices * tile
     template = {
-        "BITS": encoding.bits,
+        "BITS": 4 if encoding.kind is INT4 else 8,
         "GROUP": encoding.group,
-        "SIGNED": int(encoding.signed),
+        "SIGNED": int(encoding.kind is INT8),
         "ROWS": rows,
         "COLS": cols,
         "TOKENS": tokens,

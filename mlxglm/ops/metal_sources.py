@@ -14,9 +14,14 @@ _INSTALLED = _PACKAGE / "kernels" / "metal"
 FOLDER = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "kernels" / "metal"
 
 
-def load_kernel(name: str, inputs: list[str], output: str, *headers: str) -> Kernel:
-    header = "".join(map(_read, ("common.h", *headers)))
-    return cast(Kernel, mx.fast.metal_kernel(name, inputs, [output], _read(f"{name}.metal"), header))
+def load_kernel(
+    name: str, inputs: list[str], output: str, *headers: str, variant: tuple[str, str] | None = None
+) -> Kernel:
+    """A variant is a name and the source that follows the headers. MLX tells kernels apart by their names alone."""
+    source, header = _read(f"{name}.metal"), "".join(map(_read, ("common.h", *headers)))
+    if variant:
+        name, header = f"{name}_{variant[0]}", header + variant[1]
+    return cast(Kernel, mx.fast.metal_kernel(name, inputs, [output], source, header))
 
 
 def fingerprint() -> str:

@@ -1,25 +1,30 @@
-"""Random work for an operation: small and awkward to check it, or at GLM-5.2's shapes to time it."""
+"""Random work for an operation or a block-quantized kind: small and awkward to check it, or real-sized to time it."""
 
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.layout import ALIGNMENT, Placement
+from mlxglm.encodings import KINDS, Encoding
+from mlxglm.encodings.grouped import INT4, INT8, UINT8
 from mlxglm.ops.protocol import Mlp, Ops, Packed, Task
+from mlxglm.ops.random_weights import random_parts
 
 Trial = Callable[[Ops], mx.array]
 
 # A group of 0 stands for the row's width.
-INT4_G64 = Encoding("symmetric", 4, 64)
-INT4_ROW = Encoding("symmetric", 4, 0)
-INT8_SIGNED = Encoding("symmetric", 8, 0, signed=True)
-INT8_FLIPPED = Encoding("symmetric", 8, 0)
+INT4_G64 = Encoding(INT4, 64)
+INT4_ROW = Encoding(INT4)
+INT8_SIGNED = Encoding(INT8)
+INT8_FLIPPED = Encoding(UINT8)
 
 
 def checks(operation: str) -> list[Trial]:
     """Every encoding, the fewest and most rows, short last groups, and sizes that do and do not fill whole tiles."""
+    if operation in KINDS:  # Each of these compiles a kernel or two, so they are few: three products and the decoder.
+        encoding = Encoding(KINDS[operation])
+        return [mlps_trial([1, 1], 2304, 256, [encoding] * 3), *(linear_trial(n, 21, 768, encoding) for n in (8, 33))]
     if operation == "linear":
         return [
             linear_trial(1, 48, 6144, INT4_G64),
@@ -38,7 +43,9 @@ def checks(operation: str) -> list[Trial]:
 
 
 def workload(operation: str) -> Trial:
-    """What one layer asks for one token."""
+    """What one layer asks for one token. For a kind, it is one expert."""
+    if operation in KINDS:
+        return mlps_trial([1], 6144, 2048, [Encoding(KINDS[operation])] * 3)
     if operation == "linear":
         return linear_trial(1, 6144, 16384, INT4_G64)
     if operation == "mlps":
@@ -81,17 +88,13 @@ def random_task(rng: np.random.Generator, count: int, x: mx.array, width: int, e
 def random_matrices(
     rng: np.random.Generator, shapes: Sequence[tuple[int, int]], encodings: Sequence[Encoding]
 ) -> tuple[mx.array, list[Placement]]:
-    """Symmetric matrices in one buffer, at offsets that differ from buffer to buffer. Their products are near 1."""
-    parts, placements, end = [], [], 0
-    for (rows, cols), encoding in zip(shapes, encodings, strict=True):
-        group, typical = encoding.group or cols, 2.0 ** (1 - encoding.bits) / cols**0.5
-        codes = rng.integers(2**32, size=rows * cols * encoding.bits // 32, dtype=np.uint32)
-        scales = (1 + rng.random(rows * -(-cols // group), np.float32)) * typical
-        offsets = []
-        for part in (codes, scales.view(np.uint32)):
-            gap = -end % ALIGNMENT + ALIGNMENT * int(rng.integers(4))
-            parts += [np.full(gap // 4, 0xFFFFFFFF, np.uint32), part]  # NaN to whatever reads a gap as a scale
-            offsets.append(end + gap)
-            end += gap + part.nbytes
-        placements.append(Placement(rows, cols, encoding._replace(group=group), tuple(offsets)))
-    return mx.array(np.concatenate(parts)), placements
+    """Matrices in one buffer, at offsets that differ from buffer to buffer."""
+    data, placements = bytearray(), []
+    for (rows, cols), given in zip(shapes, encodings, strict=True):
+        encoding, offsets = given._replace(group=given.group or cols * given.kind.group_tensors), []
+        for part in random_parts(rng, rows, cols, encoding):
+            data += b"\xff" * (-len(data) % ALIGNMENT + ALIGNMENT * int(rng.integers(4)))  # NaN if read as a scale
+            offsets.append(len(data))
+            data += part.data
+        placements.append(Placement(rows, cols, encoding, tuple(offsets)))
+    return mx.array(np.frombuffer(data + bytes(-len(data) % 4), np.uint32)), placements

@@ -39,8 +39,8 @@ class Ops(Protocol):
     def rotate(self, x: mx.array, positions: mx.array, dims: int, base: float) -> mx.array:
         """Rotary embedding of adjacent pairs among the first `dims` values of x [tokens, ..., width]."""
 
-    def linear(self, x: mx.array, w: Packed) -> mx.array:
-        """`x @ w.T`: [tokens, cols] -> [tokens, rows]."""
+    def linear(self, x: mx.array, w: Packed, *, lazy: bool = False) -> mx.array:
+        """`x @ w.T`: [tokens, cols] -> [tokens, rows]. `lazy` says that the result may never be used."""
 
     def per_head(self, x: mx.array, w: Packed, *, transpose: bool) -> mx.array:
         """With `w` as one block of rows for each head: `x[h] @ w[h].T` if `transpose`, else `x[h] @ w[h]`.
@@ -52,6 +52,7 @@ class Ops(Protocol):
         """`down(silu(gate x) * up x)` of each task's rows, one task after another: [all their rows, hidden].
 
         A task's result must not depend on which other tasks come with it, since that depends on the cache.
+        For matrices of a rotated kind, the caller rotates x, and this rotates the input of `down`.
         """
 
     def select(self, q: mx.array, weights: mx.array, keys: mx.array, count: int) -> mx.array:

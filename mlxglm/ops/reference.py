@@ -5,16 +5,19 @@ from math import gcd
 
 import mlx.core as mx
 
+from mlxglm.checkpoint.layout import ALIGNMENT
+from mlxglm.encodings.grouped import FLOATS
+from mlxglm.ops.decoding import affine_parts, dequantize
+from mlxglm.ops.hadamard import hadamard_rotate
 from mlxglm.ops.protocol import Packed, Task
-
-MX_DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16}
-SIGN_BITS = 0x80808080
+from mlxglm.plan.tiles import PANEL_WEIGHTS
 
 
 class ReferenceOps:
-    """Builds graphs and never evaluates."""
+    """Builds graphs, and evaluates only the products with decoded weights, to bound the memory that those take."""
 
     name = "reference"
+    _in_flight: mx.array | None = None
 
     def norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, eps)
@@ -24,12 +27,25 @@ class ReferenceOps:
         batched = x.reshape(x.shape[0], -1, 1, x.shape[-1])
         return mx.fast.rope(batched, dims, traditional=True, base=base, scale=1.0, offset=positions).reshape(x.shape)
 
-    def linear(self, x: mx.array, w: Packed) -> mx.array:
-        return _product(x, w, (w.placement.rows,), transpose=True)
+    def linear(self, x: mx.array, w: Packed, *, lazy: bool = False) -> mx.array:
+        rows, cols, encoding, _ = w.placement
+        if _stock_group(w):
+            return _stock_product(x, w, (rows,), transpose=True)
+        if encoding.kind is FLOATS["F32"]:
+            return x @ dequantize(w).T
+        step, panels = max(1, PANEL_WEIGHTS // cols // ALIGNMENT) * ALIGNMENT, []
+        for first in range(0, rows, step):
+            panels.append(x @ self.decode(Packed(w.words, w.placement.take_rows(first, min(step, rows - first)))).T)
+            if not lazy:
+                self._pace(panels[-1])
+        return mx.concatenate(panels, axis=1) if len(panels) > 1 else panels[0]
 
     def per_head(self, x: mx.array, w: Packed, *, transpose: bool) -> mx.array:
-        heads = x.shape[0]
-        return _product(x, w, (heads, w.placement.rows // heads), transpose=transpose)
+        row_shape = x.shape[0], w.placement.rows // x.shape[0]
+        if _stock_group(w):
+            return _stock_product(x, w, row_shape, transpose=transpose)
+        matrix = self.decode(w).reshape(*row_shape, -1)
+        return self._pace(x @ (matrix.swapaxes(1, 2) if transpose else matrix))
 
     def mlps(self, x: mx.array, tasks: Sequence[Task]) -> mx.array:
         outputs = []
@@ -37,7 +53,10 @@ class ReferenceOps:
             gate, up, down = (Packed(words, placement) for placement in placements)
             v = x[mx.array(list(rows))]
             g = self.linear(v, gate)
-            outputs.append(self.linear(g * mx.sigmoid(g) * self.linear(v, up), down))
+            hidden = g * mx.sigmoid(g) * self.linear(v, up)
+            outputs.append(
+                self.linear(hadamard_rotate(hidden) if down.placement.encoding.kind.rotated else hidden, down)
+            )
         return mx.concatenate(outputs)
 
     def select(self, q: mx.array, weights: mx.array, keys: mx.array, count: int) -> mx.array:
@@ -55,6 +74,17 @@ class ReferenceOps:
         weights = mx.softmax(scores, axis=-1).reshape(tokens * heads, -1)
         return (weights @ latents[:, :rank]).reshape(tokens, heads, rank)
 
+    def decode(self, w: Packed) -> mx.array:
+        return dequantize(w)
+
+    def _pace(self, product: mx.array) -> mx.array:
+        """Start this product and wait for the one before. The GPU stays busy, and only two panels are decoded."""
+        earlier, self._in_flight = self._in_flight, None
+        mx.async_eval(product)
+        mx.eval(earlier)
+        self._in_flight = product
+        return product
+
 
 def index_scores(q: mx.array, weights: mx.array, keys: mx.array) -> mx.array:
     """[tokens, positions], with -inf at the positions that a query cannot see."""
@@ -69,52 +99,19 @@ def top_positions(scores: mx.array, count: int) -> mx.array:
     return mx.sort(mx.argsort(-scores, axis=-1)[:, :count], axis=-1).astype(mx.int32)
 
 
-def dequantize(w: Packed) -> mx.array:
-    """float32 [rows, cols]."""
-    rows, cols, (kind, bits, group, dtype, _), _ = w.placement
-    if kind == "float":
-        return _part(w, 0, rows * cols, MX_DTYPES[dtype]).reshape(rows, cols).astype(mx.float32)
-    if kind == "affine":
-        codes, scales, biases = _affine(w, group)
-        return mx.dequantize(codes, scales, biases, group_size=group, bits=bits)
-    codes = (_codes(w)[..., None] >> mx.arange(0, 32, bits, dtype=mx.uint32)) & ((1 << bits) - 1)
-    return (codes.reshape(rows, cols).astype(mx.float32) - (1 << bits - 1)) * _scales(w, 1, 1)
-
-
 def _visible(tokens: int, positions: int) -> mx.array:
     return mx.arange(positions) <= mx.arange(positions - tokens, positions)[:, None]
 
 
-def _product(x: mx.array, w: Packed, row_shape: tuple[int, ...], *, transpose: bool) -> mx.array:
-    _, cols, encoding, _ = w.placement
-    step = gcd(encoding.group, cols, 128)  # MLX takes groups of 32, 64 and 128 only
-    if encoding.kind == "float" or step < 32:
-        matrix = dequantize(w).reshape(*row_shape, cols)
-        return x @ (matrix.swapaxes(-1, -2) if transpose else matrix)
-    codes, scales, biases = (part.reshape(*row_shape, -1) for part in _affine(w, step))
-    return mx.quantized_matmul(x, codes, scales, biases, transpose=transpose, group_size=step, bits=encoding.bits)
+def _stock_group(w: Packed) -> int:
+    """The group size with which MLX's own product reads the matrix, or 0 if it cannot."""
+    _, cols, (kind, group, _), _ = w.placement
+    step = gcd(group, cols, 128)
+    return step if kind.affine and step >= 32 else 0
 
 
-def _affine(w: Packed, step: int) -> tuple[mx.array, mx.array, mx.array]:
-    """MLX's form, with a scale and a bias for every `step` columns. Keeping the biases would cost 48 expert slots."""
-    encoding, scales = w.placement.encoding, _scales(w, 1, step)
-    biases = _scales(w, 2, step) if encoding.kind == "affine" else scales * -(1 << encoding.bits - 1)
-    return _codes(w), scales, biases
-
-
-def _codes(w: Packed) -> mx.array:
-    rows, cols, encoding, _ = w.placement
-    codes = _part(w, 0, rows * cols * encoding.bits // 32, mx.uint32).reshape(rows, -1)
-    return codes ^ mx.array(SIGN_BITS, mx.uint32) if encoding.signed else codes
-
-
-def _scales(w: Packed, part: int, step: int) -> mx.array:
-    rows, cols, (_, _, group, dtype, _), _ = w.placement
-    scales = _part(w, part, rows * -(-cols // group), MX_DTYPES[dtype]).reshape(rows, -1).astype(mx.float32)
-    return scales if step == group else mx.repeat(scales, group // step, axis=1)[:, : cols // step]
-
-
-def _part(w: Packed, part: int, count: int, dtype: mx.Dtype) -> mx.array:
-    first = w.placement.offsets[part] // 4
-    values = w.words[first : first + -(-count * dtype.size // 4)].view(dtype)
-    return values if values.size == count else values[:count]
+def _stock_product(x: mx.array, w: Packed, row_shape: tuple[int, ...], *, transpose: bool) -> mx.array:
+    step, (_, cols, _, _) = _stock_group(w), w.placement
+    codes, scales, biases = (part.reshape(*row_shape, -1) for part in affine_parts(w, step))
+    bits = 32 * codes.shape[-1] // cols
+    return mx.quantized_matmul(x, codes, scales, biases, transpose=transpose, group_size=step, bits=bits)

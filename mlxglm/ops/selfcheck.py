@@ -7,7 +7,7 @@ import logging
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,15 +15,16 @@ import mlx.core as mx
 import numpy as np
 import platformdirs
 
-from mlxglm.ops import metal_sources, metal_trials
+from mlxglm.encodings import KINDS, Kind
+from mlxglm.ops import metal_matvec, metal_sources, metal_trials
 from mlxglm.ops.host import to_host
-from mlxglm.ops.metal import KERNELS, MetalOps
+from mlxglm.ops.metal import BLOCK_KERNELS, INDEXER_KERNELS, INTEGER_KERNELS, MetalOps
 from mlxglm.ops.protocol import Ops
 from mlxglm.ops.reference import ReferenceOps
 
 logger = logging.getLogger(__name__)
 
-OPERATIONS = {"linear": "linear", "mlps": "mlps", "index_scores": "select", "top_k": "select"}  # of each kernel
+OPERATIONS = dict.fromkeys(INDEXER_KERNELS, "select")  # of the kernels whose trials go by another name
 TOLERANCE = 1e-4  # of the largest value
 TIMING_SECONDS = 0.3
 TIMINGS_VERSION = 1
@@ -36,26 +37,30 @@ FAILURES = (RuntimeError, ValueError)
 class KernelReport(NamedTuple):
     name: str
     error: str | None
-    seconds: float | None  # for one layer's work on one token; None after an error
+    seconds: float | None  # for the work of `metal_trials.workload`; None after an error
     stock_seconds: float | None
 
 
-def checked_metal_ops() -> MetalOps:
-    """The Metal back end, with only those kernels that are right here, and no slower than stock MLX."""
+def checked_metal_ops(kinds: Collection[Kind]) -> MetalOps:
+    """The Metal back end for these kinds, with only those kernels that are right here, and no slower than stock MLX."""
     path = _timings_path()
     remembered = _read_timings(path)
     timings, kernels = dict(remembered), []
-    for name in KERNELS:
-        report = _report(name, MetalOps([name]), OPERATIONS[name], remembered.get(name))
+    for name in _kernels_for(kinds):
+        # Stock MLX has no product for a block-quantized kind, so there is no race to run.
+        timing = (0.0, 0.0) if name in BLOCK_KERNELS else remembered.get(name)
+        report = _report(name, MetalOps([name]), timing)
         if report.seconds is None or report.stock_seconds is None:
             logger.warning(
-                "The Metal kernel %s failed its self-check, so stock MLX does its work: %s. "
+                "The Metal kernel %s failed its self-check, so stock MLX does its work%s: %s. "
                 "Please report this, with the output of `mlxglm doctor`.",
                 name,
+                ", much more slowly" if name in BLOCK_KERNELS else "",
                 str(report.error).partition("\n")[0],
             )
             continue
-        timings[name] = report.seconds, report.stock_seconds
+        if name not in BLOCK_KERNELS:
+            timings[name] = report.seconds, report.stock_seconds
         if report.seconds <= report.stock_seconds:
             kernels.append(name)
     if timings != remembered:
@@ -63,14 +68,21 @@ def checked_metal_ops() -> MetalOps:
     return MetalOps(kernels)
 
 
-def examine(ops: Ops) -> list[KernelReport]:
+def examine(ops: Ops, kinds: Collection[Kind]) -> Iterator[KernelReport]:
     """Checks and times a back end afresh. For Metal that is each kernel by itself, also those that are not in use."""
+    names = _kernels_for(kinds)
     if isinstance(ops, MetalOps):
-        return [_report(name, MetalOps([name]), OPERATIONS[name]) for name in KERNELS]
-    return [_report(operation, ops, operation) for operation in dict.fromkeys(OPERATIONS.values())]
+        return (_with_fallback_time(_report(name, MetalOps([name]))) for name in names)
+    return (_report(operation, ops) for operation in dict.fromkeys(OPERATIONS.get(name, name) for name in names))
 
 
-def _report(name: str, ops: Ops, operation: str, timing: tuple[float, float] | None = None) -> KernelReport:
+def _kernels_for(kinds: Collection[Kind]) -> list[str]:
+    integers = INTEGER_KERNELS if any(kind in metal_matvec.KINDS for kind in kinds) else ()
+    return [*integers, *INDEXER_KERNELS, *(name for name in BLOCK_KERNELS if KINDS[name] in kinds)]
+
+
+def _report(name: str, ops: Ops, timing: tuple[float, float] | None = None) -> KernelReport:
+    operation = OPERATIONS.get(name, name)
     try:
         error = next(_disagreements(ops, operation), None)
         if error is None:
@@ -80,6 +92,12 @@ def _report(name: str, ops: Ops, operation: str, timing: tuple[float, float] | N
     finally:
         mx.clear_cache()  # The trials' buffers are not in the memory plan.
     return KernelReport(name, error, None, None)
+
+
+def _with_fallback_time(report: KernelReport) -> KernelReport:
+    if report.error and report.name in BLOCK_KERNELS:
+        return report._replace(stock_seconds=_time(ReferenceOps(), report.name)[1])
+    return report
 
 
 def _disagreements(ops: Ops, operation: str) -> Iterator[str]:

@@ -4,4 +4,5 @@ SPAN_TOKENS = 16384  # of a prompt, taken through each layer together; a longer 
 TILE_TOKENS = 256  # in one matrix product
 SCORE_FLOATS = 1 << 24  # attention scores or gathered latents of one group of queries
 ROUND_ROWS = 1024  # expert outputs held before they are summed
+PANEL_WEIGHTS = 1 << 23  # of a matrix that MLX cannot multiply packed, decoded to float32 at a time
 MAX_LOOKUP_TOKENS = 31  # drafts copied from the prompt, verified together

@@ -6,12 +6,14 @@ python -m scripts.gpu.capture build/launches.json
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlxglm.ops.metal import MetalOps
+from mlxglm.ops.metal_blocks import BlockKernels
 from mlxglm.ops.metal_indexer import Indexer
 from mlxglm.ops.protocol import Mlp, Packed, Task
 from scripts.gpu import cases
@@ -57,10 +59,18 @@ def capture(case: cases.Case) -> dict[str, Any]:
                 mx.zeros((tokens, cases.HIDDEN)),
                 *(mx.zeros(cases.word_count(placements), mx.uint32) for _ in range(tasks)),
             )
-        case cases.Linear(tokens, _, _, cols):
+        case cases.Linear(tokens, _, _, cols, heads):
+            (placement,) = case.placements()
+            # `per_head` reshapes around its launch, which cannot be captured.
+            linear = ops.linear if heads == 1 else partial(BlockKernels(placement.encoding.kind).linear, heads=heads)
             return trace(
-                lambda x, words: ops.linear(x, Packed(words, *case.placements())),
-                mx.zeros((tokens, cols)),
+                lambda x, words: linear(x, Packed(words, placement)),
+                mx.zeros((heads * tokens, cols)),
+                mx.zeros(cases.word_count([placement]), mx.uint32),
+            )
+        case cases.Decode():
+            return trace(
+                lambda words: ops.decode(Packed(words, *case.placements())),
                 mx.zeros(cases.word_count(case.placements()), mx.uint32),
             )
         case cases.Select(tokens, positions, dtype):

@@ -1,9 +1,11 @@
 """The kernels' work at GLM-5.2's real shapes, described without MLX or any data."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import KINDS, Encoding
+from mlxglm.encodings.grouped import INT4, INT8, UINT8
 
 HIDDEN = 6144
 INDEX_HEADS, INDEX_DIM, INDEX_COUNT = 32, 128, 2048
@@ -12,11 +14,12 @@ INDEX_HEADS, INDEX_DIM, INDEX_COUNT = 32, 128, 2048
 class Mlps(NamedTuple):
     tasks: int
     tokens: int
-    encoding: str
+    encoding: str  # or that of gate and up, a slash, and that of down
     width: int = 2048
 
     def placements(self) -> list[Placement]:
-        return _place(self.encoding, (self.width, HIDDEN), (self.width, HIDDEN), (HIDDEN, self.width))
+        first, _, down = self.encoding.partition("/")
+        return _place((first, self.width, HIDDEN), (first, self.width, HIDDEN), (down or first, HIDDEN, self.width))
 
 
 class Linear(NamedTuple):
@@ -24,9 +27,19 @@ class Linear(NamedTuple):
     encoding: str
     rows: int
     cols: int
+    heads: int = 1
 
     def placements(self) -> list[Placement]:
-        return _place(self.encoding, (self.rows, self.cols))
+        return _place((self.encoding, self.rows, self.cols))
+
+
+class Decode(NamedTuple):
+    encoding: str
+    rows: int
+    cols: int
+
+    def placements(self) -> list[Placement]:
+        return _place((self.encoding, self.rows, self.cols))
 
 
 class Select(NamedTuple):
@@ -42,7 +55,9 @@ class TopK(NamedTuple):
     positions: int
 
 
-Case = Mlps | Linear | Select | TopK
+BLOCK_KINDS = [name for name, kind in KINDS.items() if kind.is_block_quantized]
+
+Case = Mlps | Linear | Decode | Select | TopK
 
 CASES: list[Case] = [
     *(Mlps(8, tokens, "int4-g64") for tokens in range(1, 9)),
@@ -52,6 +67,14 @@ CASES: list[Case] = [
     Linear(2, "int4-g64", 576, HIDDEN),
     Linear(1, "int4-g64", 16384, 2048),
     Linear(8, "int4-row", HIDDEN, 16384),
+    *(Mlps(8, tokens, "IQ2_XXS/IQ3_XXS") for tokens in (1, 2, 4, 8)),
+    *(Mlps(8, 1, name) for name in BLOCK_KINDS if not KINDS[name].rotated),  # MLX itself rotates between the launches.
+    *(Linear(1 + number % 8, name, 2048, HIDDEN) for number, name in enumerate(BLOCK_KINDS)),
+    *(Decode(name, 1360, HIDDEN) for name in BLOCK_KINDS),
+    Linear(1, "Q4_K", 154880, HIDDEN),
+    Linear(1, "Q5_K", HIDDEN, 16384),
+    Linear(1, "Q8_0", 64 * 512, 192, heads=64),
+    Linear(3, "Q8_0", 64 * 256, 512, heads=64),
     Select(1, 32768),
     Select(1, 131072),
     Select(1, 1048576),
@@ -63,20 +86,20 @@ CASES: list[Case] = [
 
 
 def word_count(placements: list[Placement]) -> int:
-    rows, cols, encoding, (_, scales) = placements[-1]
-    return scales // 4 + rows * cols // encoding.group
+    last = placements[-1]
+    return (last.offsets[-1] + last.rows * last.row_bytes[-1]) // 4
 
 
-def _place(name: str, *shapes: tuple[int, int]) -> list[Placement]:
+def _place(*matrices: tuple[str, int, int]) -> list[Placement]:
     placements, end = [], 8  # the least alignment that a slot promises
-    for rows, cols in shapes:
-        encoding = {
-            "int4-g64": Encoding("symmetric", 4, 64),
-            "int4-row": Encoding("symmetric", 4, cols),
-            "int8": Encoding("symmetric", 8, cols, signed=True),
-            "int8-flipped": Encoding("symmetric", 8, cols),
-        }[name]
-        scales = end + rows * cols * encoding.bits // 8
-        placements.append(Placement(rows, cols, encoding, (end, scales)))
-        end = scales + 4 * rows * cols // encoding.group
+    for name, rows, cols in matrices:
+        integers = {
+            "int4-g64": Encoding(INT4, 64),
+            "int4-row": Encoding(INT4, cols),
+            "int8": Encoding(INT8, cols),
+            "int8-flipped": Encoding(UINT8, cols),
+        }
+        unplaced = Placement(rows, cols, integers.get(name) or Encoding(KINDS[name]), ())
+        *offsets, end = accumulate((rows * nbytes for nbytes in unplaced.row_bytes), initial=end)
+        placements.append(unplaced._replace(offsets=tuple(offsets)))
     return placements

@@ -1,4 +1,4 @@
-"""Runs every captured case on an NVIDIA GPU and compares it with float64. Needs CuPy and PyTorch, but no MLX.
+"""Runs every captured case on an NVIDIA GPU and compares it with float64. Needs CuPy, PyTorch and gguf, but no MLX.
 
 python -m scripts.gpu.check build/launches.json
 """
@@ -10,20 +10,22 @@ from typing import Any
 
 import torch
 
-from mlxglm.checkpoint.layout import Placement
 from scripts.gpu import cases
 from scripts.gpu.cuda import Program
+from scripts.gpu.weights import Weights
 
 TOLERANCE = 2e-6  # of the error's norm, relative to the result's
-ROWS_AT_ONCE = 16384
 
 
-def random_inputs(case: cases.Case) -> list[torch.Tensor]:
+def random_inputs(case: cases.Case, weights: list[Weights] | None = None) -> list[torch.Tensor]:
+    words = [each.words for each in weights or _random_weights(case)]
     match case:
-        case cases.Mlps(tasks, tokens):
-            return [_normal(tokens, cases.HIDDEN), *(_random_words(case.placements()) for _ in range(tasks))]
-        case cases.Linear(tokens, _, _, cols):
-            return [_normal(tokens, cols), _random_words(case.placements())]
+        case cases.Mlps(_, tokens):
+            return [_normal(tokens, cases.HIDDEN), *words]
+        case cases.Linear(tokens, _, _, cols, heads):
+            return [_normal(heads * tokens, cols), *words]
+        case cases.Decode():
+            return words
         case cases.Select(tokens, positions, dtype):
             keys = _normal(positions, cases.INDEX_DIM).to(getattr(torch, dtype))
             return [_normal(tokens, cases.INDEX_HEADS, cases.INDEX_DIM), _normal(tokens, cases.INDEX_HEADS), keys]
@@ -35,29 +37,10 @@ def _normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda")
 
 
-def _random_words(placements: list[Placement]) -> torch.Tensor:
-    words = torch.randint(-(2**31), 2**31, (cases.word_count(placements),), dtype=torch.int32, device="cuda")
-    for placement in placements:
-        typical = 2.0 ** (2 - placement.encoding.bits) / placement.cols**0.5
-        _scales(words, placement).uniform_(typical, 2 * typical)
-    return words
-
-
-def _scales(words: torch.Tensor, placement: Placement) -> torch.Tensor:
-    rows, cols, encoding, (_, offset) = placement
-    return words[offset // 4 :][: rows * cols // encoding.group].view(torch.float32).view(rows, -1, 1)
-
-
-def _product(x: torch.Tensor, words: torch.Tensor, placement: Placement) -> torch.Tensor:
-    rows, cols, (_, bits, group, _, signed), (offset, _) = placement
-    packed = words.view(torch.uint8)[offset:][: rows * cols * bits // 8].view(rows, -1)
-    parts = []
-    for codes, scales in zip(packed.split(ROWS_AT_ONCE), _scales(words, placement).split(ROWS_AT_ONCE), strict=True):
-        if bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], dim=-1)
-        values = codes.view(torch.int8).double() if signed else codes.double() - 2 ** (bits - 1)
-        parts.append(x.double() @ (values.view(len(scales), -1, group) * scales).flatten(1).T)
-    return torch.cat(parts, dim=1)
+def _random_weights(case: cases.Case) -> list[Weights]:
+    if isinstance(case, cases.Select | cases.TopK):
+        return []
+    return [Weights(case.placements()) for _ in range(case.tasks if isinstance(case, cases.Mlps) else 1)]
 
 
 def _relative_error(result: torch.Tensor, truth: torch.Tensor) -> float:
@@ -75,18 +58,23 @@ def _wrong_positions(scores: torch.Tensor, chosen: torch.Tensor) -> int:
 
 def error_of(case: cases.Case, graph: dict[str, Any]) -> float:
     """Relative to float64. Each wrong position of a top-k adds 1."""
-    inputs = random_inputs(case)
+    slots = _random_weights(case)
+    inputs = random_inputs(case, slots)
     program = Program(graph, inputs)
     program()
     result = program.outputs[-1]
     match case:
         case cases.Mlps():
-            (x, *slots), (gate, up, down) = inputs, case.placements()
-            hidden = [torch.nn.functional.silu(_product(x, words, gate)) * _product(x, words, up) for words in slots]
-            truth = [_product(h, words, down) for h, words in zip(hidden, slots, strict=True)]
-            return _relative_error(result, torch.cat(truth))
-        case cases.Linear():
-            return _relative_error(result, _product(*inputs, *case.placements()))
+            x, (gate, up, down) = inputs[0], case.placements()
+            truths = [w.product(torch.nn.functional.silu(w.product(x, gate)) * w.product(x, up), down) for w in slots]
+            return _relative_error(result, torch.cat(truths))
+        case cases.Linear(heads=1):
+            return _relative_error(result, slots[0].product(inputs[0], *case.placements()))
+        case cases.Linear(tokens, _, _, cols, heads):
+            blocks = slots[0].values(*case.placements()).view(heads, -1, cols)
+            return _relative_error(result, (inputs[0].double().view(heads, tokens, cols) @ blocks.mT).flatten(0, 1))
+        case cases.Decode():
+            return _relative_error(result, slots[0].values(*case.placements()))
         case cases.Select():
             (q, weights, keys), scores = (values.double() for values in inputs), program.outputs[0]
             truth, seen = (weights[:, None] @ (q @ keys.T).relu()).squeeze(1), _visible(scores)

@@ -58,4 +58,4 @@ class Program:
 
 
 def _integers(values: Sequence[int]) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.int32, device="cuda")
+    return torch.from_numpy(np.array(values, np.uint32).view(np.int32)).cuda()

@@ -8,6 +8,7 @@
 
 typedef unsigned int uint;
 typedef unsigned short ushort;
+typedef unsigned char uchar;
 typedef unsigned int uint32_t;
 typedef int int32_t;
 typedef half float16_t;
@@ -15,6 +16,10 @@ typedef half float16_t;
 // CUDA has no wide load without alignment. These arrays are aligned, and the tests on the CPU cover those that are not.
 typedef float4 packed_float4;
 typedef uint2 packed_half4;
+
+// Blocks really are aligned to 2 bytes only, so this takes four loads.
+struct packed_ushort4 { ushort x, y, z, w; };
+#define ushort4(values) (values)
 
 METAL_FUNC float4 make_float4(float4 values) { return values; }
 
@@ -24,6 +29,7 @@ METAL_FUNC float4 make_float4(packed_half4 bits) {
   return make_float4(low.x, low.y, high.x, high.y);
 }
 
+#define float2(halves) __half22float2(halves)
 #define float4(...) make_float4(__VA_ARGS__)
 #define uint2(...) make_uint2(__VA_ARGS__)
 #define uint4(...) make_uint4(__VA_ARGS__)
@@ -31,8 +37,10 @@ METAL_FUNC float4 make_float4(packed_half4 bits) {
 
 template <typename To, typename From>
 METAL_FUNC To as_type(From value) {
-  union { From from; To to; } both = {value};
-  return both.to;
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
 }
 
 METAL_FUNC uint popcount(uint bits) { return __popc(bits); }

@@ -3,10 +3,11 @@ import shutil
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.index import open_checkpoint
 from mlxglm.checkpoint.overlay import OFFICIAL_REPO, add_overlay
 from mlxglm.checkpoint.shards import read_extent
+from mlxglm.encodings import Encoding
+from mlxglm.encodings.grouped import AFFINE, FLOATS
 from mlxglm.errors import CheckpointError
 from tests.checkpoint.mlx_layout import write_dequantized, write_mlx_layout
 from tests.checkpoint.tools import FP8, edit_config, load_all, remove, replace_tensors, run
@@ -38,12 +39,12 @@ def test_each_modules_width_and_group_are_inferred(packed):
     checkpoint = open_checkpoint(packed)
     matrices, at = checkpoint.matrices, "model.layers.0.self_attn."
     assert checkpoint.has_indexer and not checkpoint.has_mtp
-    assert matrices["lm_head.weight"].encoding == Encoding("affine", 6, 128, "BF16")
+    assert matrices["lm_head.weight"].encoding == Encoding(AFFINE[6], 128, "BF16")
     assert matrices[f"{at}o_proj.weight"].describe() == "MLX affine 5-bit g32"
-    assert matrices[f"{at}embed_q.weight"][:3] == (4 * 128, 48, Encoding("float", 16, 48, "BF16"))
-    assert matrices[f"{at}unembed_out.weight"][:3] == (4 * 64, 128, Encoding("affine", 4, 64, "BF16"))
+    assert matrices[f"{at}embed_q.weight"][:3] == (4 * 128, 48, Encoding(FLOATS["BF16"]))
+    assert matrices[f"{at}unembed_out.weight"][:3] == (4 * 64, 128, Encoding(AFFINE[4], 64, "BF16"))
     assert f"{at}kv_b_proj.weight" not in matrices
-    assert [matrix.encoding.bits for matrix in checkpoint.experts[3][31]] == [3, 4, 4]
+    assert [matrix.encoding.kind.affine.bits for matrix in checkpoint.experts[3][31]] == [3, 4, 4]
     assert "is complete" in run("verify", packed)
 
 

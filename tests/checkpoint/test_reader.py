@@ -9,10 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxglm.checkpoint.encodings import Encoding, Matrix
 from mlxglm.checkpoint.index import open_checkpoint
 from mlxglm.checkpoint.layout import ALIGNMENT, PAGE, lay_out
+from mlxglm.checkpoint.matrices import Matrix
 from mlxglm.checkpoint.shards import Extent, parse_shard
+from mlxglm.encodings import Encoding
+from mlxglm.encodings.grouped import FLOATS, INT8
 from mlxglm.errors import CheckpointError
 from tests.checkpoint.tools import FP8, edit_config, load_all, remove, replace_tensors, rot, start_python
 from tests.paths import CHECKPOINTS
@@ -31,7 +33,7 @@ def test_encodings_come_from_the_shards_and_not_the_fp8_config(name, int4):
     described = {name: matrix.describe() for name, matrix in checkpoint.matrices.items()}
     assert described["model.layers.0.self_attn.q_b_proj.weight"] == checkpoint.experts[1][0][0].describe() == int4
     assert described["lm_head.weight"] == described[EH_PROJ] == "int8 per-row"
-    assert checkpoint.experts[6][0][0].encoding == Encoding("symmetric", 8, 128, signed=True)
+    assert checkpoint.experts[6][0][0].encoding == Encoding(INT8, 128)
     assert described["model.layers.1.mlp.gate.weight"] == "F32"
     assert not checkpoint.mtp_is_broken
 
@@ -126,7 +128,7 @@ def test_tensors_at_any_offset_land_aligned_and_intact(steps):
     for path, gap, nbytes in steps:
         parts.append(Extent(path, ends[path] + gap, nbytes))
         ends[path] += gap + nbytes
-    layout = lay_out([Matrix(1, 1, Encoding("float", 32, 1), (part,)) for part in parts])
+    layout = lay_out([Matrix(1, 1, Encoding(FLOATS["F32"]), (part,)) for part in parts])
     slot = fill(layout, NOISE)
     assert layout.used == sum(part.nbytes for part in parts)
     for (path, offset, nbytes), placement in zip(parts, layout.placements, strict=True):

@@ -16,6 +16,7 @@
 
 typedef unsigned int uint, uint32_t;
 typedef unsigned short ushort;
+typedef unsigned char uchar;
 typedef int int32_t;
 typedef decltype(sizeof(0)) size_t;
 enum class half : ushort {};
@@ -24,8 +25,12 @@ typedef half float16_t;
 typedef uint uint2 __attribute__((ext_vector_type(2)));
 typedef uint uint3 __attribute__((ext_vector_type(3)));
 typedef uint uint4 __attribute__((ext_vector_type(4)));
+typedef float float2 __attribute__((ext_vector_type(2)));
 typedef float float4 __attribute__((ext_vector_type(4)));
 typedef float packed_float4 __attribute__((ext_vector_type(4), aligned(4)));
+typedef ushort ushort4 __attribute__((ext_vector_type(4)));
+typedef ushort packed_ushort4 __attribute__((ext_vector_type(4), aligned(2)));
+typedef ushort half2 __attribute__((ext_vector_type(2)));
 typedef ushort half4 __attribute__((ext_vector_type(4)));
 typedef ushort packed_half4 __attribute__((ext_vector_type(4), aligned(2)));
 
@@ -46,6 +51,8 @@ struct Attributes {
 METAL_FUNC float4 make_float4(float x, float y, float z, float w) { return float4{x, y, z, w}; }
 METAL_FUNC float4 make_float4(float4 values) { return values; }
 METAL_FUNC float4 make_float4(half4 bits) { return float4{widen(bits.x), widen(bits.y), widen(bits.z), widen(bits.w)}; }
+METAL_FUNC float2 make_float2(half2 bits) { return float2{widen(bits.x), widen(bits.y)}; }
+#define float2(...) make_float2(__VA_ARGS__)
 #define float4(...) make_float4(__VA_ARGS__)
 #define uint2(x, y) (uint2{x, y})
 #define uint4(x, y, z, w) (uint4{x, y, z, w})

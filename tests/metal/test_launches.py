@@ -18,7 +18,7 @@ def launches(case):
 @pytest.mark.parametrize("case", cases.CASES, ids=str)
 def test_launches_are_within_metals_limits(case):
     found = launches(case)
-    assert len(found) == {cases.Mlps: 2, cases.Linear: 1, cases.Select: 6, cases.TopK: 5}[type(case)]
+    assert len(found) == {cases.Mlps: 2, cases.Linear: 1, cases.Decode: 1, cases.Select: 6, cases.TopK: 5}[type(case)]
     for launch in found:
         assert len(launch.bindings()) == launch.source.count("[[buffer(") <= 31
         assert prod(launch.threadgroup) <= 256

@@ -2,8 +2,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import Encoding
+from mlxglm.encodings.grouped import AFFINE, FLOATS, INT4
+from mlxglm.ops.decoding import dequantize
 from mlxglm.ops.metal import MetalOps
 from mlxglm.ops.metal_trials import (
     INT4_G64,
@@ -16,11 +18,11 @@ from mlxglm.ops.metal_trials import (
     random_task,
 )
 from mlxglm.ops.protocol import Packed, Task
-from mlxglm.ops.reference import ReferenceOps, dequantize
+from mlxglm.ops.reference import ReferenceOps
 
 
 def int4(group):
-    return Encoding("symmetric", 4, group)
+    return Encoding(INT4, group)
 
 
 def assert_matches_reference(trial):
@@ -121,8 +123,8 @@ def test_affine_and_float_matrices_go_to_stock_mlx(metal):
     x, matrix = (mx.array(rng.standard_normal((rows, 64), np.float32)) for rows in (1, 32))
     affine = mx.concatenate([part.view(mx.uint32).flatten() for part in mx.quantize(matrix, 64, 4)])
     for w in (
-        Packed(affine, Placement(32, 64, Encoding("affine", 4, 64), (0, 1024, 1152))),
-        Packed(matrix.view(mx.uint32).flatten(), Placement(32, 64, Encoding("float", 32, 64), (0,))),
+        Packed(affine, Placement(32, 64, Encoding(AFFINE[4], 64), (0, 1024, 1152))),
+        Packed(matrix.view(mx.uint32).flatten(), Placement(32, 64, Encoding(FLOATS["F32"]), (0,))),
     ):
         np.testing.assert_allclose(MetalOps().linear(x, w), x @ dequantize(w).T, atol=1e-4)
     assert not metal.launches

@@ -4,10 +4,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlxglm.encodings import KINDS
+from mlxglm.encodings.grouped import INT4
 from mlxglm.ops import metal_sources, metal_trials, selfcheck
-from mlxglm.ops.metal import KERNELS, MetalOps
+from mlxglm.ops.metal import BLOCK_KERNELS, MetalOps
 from mlxglm.ops.reference import ReferenceOps
 from mlxglm.ops.selfcheck import checked_metal_ops, examine
+
+KERNELS = "linear", "mlps", "index_scores", "top_k"  # that an int4 checkpoint needs
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +38,37 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(metal_trials, "checks", lambda operation: [])
 
 
-def test_every_kernel_passes(metal, timed):
-    reports = examine(MetalOps([]))
-    assert [(report.name, report.error) for report in reports] == [(name, None) for name in KERNELS]
-    assert set(metal.launches) == {path.stem for path in metal_sources.FOLDER.glob("*.metal")}
+def test_every_kernel_passes_and_only_the_checkpoints_kinds_are_checked(metal, timed):
+    reports = examine(MetalOps([]), [INT4, KINDS["IQ2_XXS"], KINDS["F32"]])
+    assert [(report.name, report.error) for report in reports] == [(name, None) for name in (*KERNELS, "IQ2_XXS")]
+    sources = {path.stem for path in metal_sources.FOLDER.glob("*.metal")}
+    assert set(metal.launches) == {f"{name}_IQ2_XXS" if name.startswith("block") else name for name in sources}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BLOCK_KERNELS)
+def test_every_block_kind_passes(metal, name):
+    assert not list(selfcheck._disagreements(MetalOps([name]), name))
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [("block_product_IQ3_XXS", "popcount(signs)", "0u"), ("block_decode_IQ3_XXS", "decoded.scales[i / 2]", "1.0f")],
+)
+def test_a_faulty_block_kind_falls_back_alone(metal, timed, caplog, monkeypatch, source, old, new):
+    checks = metal_trials.checks
+    monkeypatch.setattr(metal_trials, "checks", lambda asked: checks(asked) if asked == "IQ3_XXS" else [])
+    metal.plant(source, old, new)
+    ops = checked_metal_ops([KINDS["IQ3_XXS"], KINDS["Q8_0"]])
+    assert ops.kernels == {"Q8_0", "index_scores", "top_k"}
+    assert timed == ["select", "select"]
+    (record,) = caplog.records
+    assert "IQ3_XXS" in record.message and "much more slowly" in record.message
+
+    metal.launches.clear()
+    trial = checks("IQ3_XXS")[0]
+    np.testing.assert_array_equal(trial(ops), trial(ReferenceOps()))
+    assert not metal.launches
 
 
 @pytest.mark.parametrize(
@@ -50,10 +81,10 @@ def test_every_kernel_passes(metal, timed):
     ],
 )
 def test_a_faulty_kernel_is_replaced_with_one_warning(metal, timed, caplog, monkeypatch, name, source, old, new):
-    operation, checks = selfcheck.OPERATIONS[name], metal_trials.checks
+    operation, checks = selfcheck.OPERATIONS.get(name, name), metal_trials.checks
     monkeypatch.setattr(metal_trials, "checks", lambda asked: checks(asked) if asked == operation else [])
     metal.plant(source, old, new)
-    ops = checked_metal_ops()
+    ops = checked_metal_ops([INT4])
     assert ops.kernels == set(KERNELS) - {name, "linear"}
     (record,) = caplog.records
     assert record.levelname == "WARNING" and name in record.message and "\n" not in record.message
@@ -65,16 +96,16 @@ def test_a_faulty_kernel_is_replaced_with_one_warning(metal, timed, caplog, monk
 
 
 def test_the_faster_is_chosen_and_remembered(timed, unchecked, cache_folder, caplog):
-    assert checked_metal_ops().kernels == checked_metal_ops().kernels == set(KERNELS) - {"linear"}
+    assert checked_metal_ops([INT4]).kernels == checked_metal_ops([INT4]).kernels == set(KERNELS) - {"linear"}
     assert len(timed) == len(KERNELS)
     assert [path.suffix for path in cache_folder.iterdir()] == [".json"]
     assert not caplog.records
 
 
 def test_remembered_timings_do_not_skip_the_check(timed, unchecked, monkeypatch):
-    assert checked_metal_ops().kernels
+    assert checked_metal_ops([INT4]).kernels
     monkeypatch.setattr(selfcheck, "_disagreements", lambda *_: iter(["wrong"]))
-    assert not checked_metal_ops().kernels
+    assert not checked_metal_ops([INT4]).kernels
 
 
 @pytest.mark.parametrize(
@@ -86,9 +117,9 @@ def test_remembered_timings_do_not_skip_the_check(timed, unchecked, monkeypatch)
     ],
 )
 def test_timings_belong_to_one_setup(timed, unchecked, monkeypatch, target, changed):
-    checked_metal_ops()
+    checked_metal_ops([INT4])
     monkeypatch.setattr(target, changed)
-    checked_metal_ops()
+    checked_metal_ops([INT4])
     assert len(timed) == 2 * len(KERNELS)
 
 
@@ -104,16 +135,16 @@ def test_timings_belong_to_one_setup(timed, unchecked, monkeypatch, target, chan
     ],
 )
 def test_an_unusable_file_is_replaced(timed, unchecked, cache_folder, content):
-    checked_metal_ops()
+    checked_metal_ops([INT4])
     (path,) = cache_folder.iterdir()
     path.write_bytes(content)
-    assert "mlps" in checked_metal_ops().kernels
+    assert "mlps" in checked_metal_ops([INT4]).kernels
     assert json.loads(path.read_text())["seconds"]["mlps"] == [1.0, 2.0]
 
 
 def test_an_unwritable_folder_only_means_timing_again(timed, unchecked, cache_folder):
     cache_folder.write_text("a file in the folder's place")
-    assert checked_metal_ops().kernels == checked_metal_ops().kernels == set(KERNELS) - {"linear"}
+    assert checked_metal_ops([INT4]).kernels == checked_metal_ops([INT4]).kernels == set(KERNELS) - {"linear"}
     assert len(timed) == 2 * len(KERNELS)
 
 
@@ -126,7 +157,7 @@ def test_examining_another_back_end(monkeypatch):
             raise RuntimeError("no such kernel")
 
     monkeypatch.setattr(selfcheck, "TIMING_SECONDS", 0)
-    linear, mlps, select = examine(Broken())
+    linear, mlps, select = examine(Broken(), [INT4])
     assert (linear.name, linear.error) == ("linear", None)
     assert isinstance(linear.seconds, float) and isinstance(linear.stock_seconds, float)
     assert mlps == ("mlps", "4,352 of 4,352 values differ from the reference", None, None)

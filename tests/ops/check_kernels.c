@@ -1,11 +1,12 @@
-/* The C kernels against plain loops, as a program, for targets that Python does not run on here. */
+/* The C kernels against plain loops, as a program, for targets that Python does not run on here.
+ * It reads matrices: a kind's name, rows, cols, group and dtype, then the four parts and the values as doubles. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "kernels.h"
 
-enum { ROWS = 70, COLS = 1792, HEADS = 2 };
+enum { HEADS = 2 };
 
 static float *random_floats(int count) {
     float *values = malloc(count * sizeof(float));
@@ -13,38 +14,42 @@ static float *random_floats(int count) {
     return values;
 }
 
-static double value(const Matrix *w, int row, int col) {
-    int i = row * COLS + col, groups = (COLS + w->group - 1) / w->group;
-    int code = w->bits == 8 ? (int8_t)w->weights[i] : (w->weights[i / 2] >> i % 2 * 4 & 15) - 8;
-    return code * (double)((const float *)w->scales)[row * groups + col / w->group];
+static void *read_part(void) {
+    size_t nbytes;
+    if (scanf("%zu:", &nbytes) != 1) exit(1);
+    void *part = malloc(nbytes);
+    if (fread(part, 1, nbytes, stdin) != nbytes) exit(1);
+    return part;
 }
 
-static int agrees(int bits, int group, int tokens, int transposed) {
-    const int rows = ROWS / HEADS, in = transposed ? COLS : rows, out = transposed ? rows : COLS;
-    uint8_t *codes = malloc(ROWS * COLS * bits / 8);
-    for (int i = 0; i < ROWS * COLS * bits / 8; i++) codes[i] = rand();
-    float *scales = random_floats(ROWS * ((COLS + group - 1) / group));
+static int agrees(const Matrix *w, const double *values, int tokens, int transposed) {
+    const int rows = w->rows / HEADS, cols = w->cols, in = transposed ? cols : rows, out = transposed ? rows : cols;
     float *x = random_floats(HEADS * tokens * in), *y = random_floats(HEADS * tokens * out);
-    Matrix w = {codes, scales, NULL, ROWS, COLS, SYMMETRIC, bits, group, F32, bits == 8};
-    (transposed ? mlxglm_multiply_transposed : mlxglm_multiply)(&w, x, y, HEADS, tokens);
+    (transposed ? mlxglm_multiply_transposed : mlxglm_multiply)(w, x, y, HEADS, tokens);
 
     double error = 0, size = 0;
     for (int t = 0; t < HEADS * tokens; t++)
         for (int o = 0, first = t / tokens * rows; o < out; o++) {
             double sum = 0;
-            for (int i = 0; i < in; i++) sum += x[t * in + i] * (transposed ? value(&w, first + o, i) : value(&w, first + i, o));
+            for (int i = 0; i < in; i++)
+                sum += x[t * in + i] * values[transposed ? (first + o) * cols + i : (first + i) * cols + o];
             error += pow(y[t * out + o] - sum, 2), size += sum * sum;
         }
-    free(codes), free(scales), free(x), free(y);
+    free(x), free(y);
     return sqrt(error / size) < 5e-6;
 }
 
 int main(void) {
-    const int formats[][2] = {{4, 64}, {4, 192}, {4, 32}, {4, COLS}, {8, COLS}};
+    char name[16];
     int count = 0;
     if (!mlxglm_supported()) return 1;
-    for (int f = 0; f < 5; f++)
-        for (int variant = 0; variant < 4; variant++)
-            count += agrees(formats[f][0], formats[f][1], variant & 1 ? 11 : 1, variant & 2);
+    for (Matrix w; scanf("%15s %d %d %d %d", name, &w.rows, &w.cols, &w.group, &w.dtype) == 5;) {
+        void *parts[5];
+        for (int i = 0; i < 5; i++) parts[i] = read_part();
+        w.weights = parts[0], w.scales = parts[1], w.biases = parts[2], w.codebook = parts[3];
+        w.kind = mlxglm_kind(name);
+        for (int variant = 0; variant < 4; variant++) count += agrees(&w, parts[4], variant & 1 ? 11 : 1, variant & 2);
+        for (int i = 0; i < 5; i++) free(parts[i]);
+    }
     printf("%d products agree\n", count);
 }

@@ -9,42 +9,47 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.encodings import Encoding
 from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import KINDS, Encoding
+from mlxglm.encodings.grouped import AFFINE, INT4, INT8, UINT8
+from mlxglm.encodings.source import c_header
 from mlxglm.errors import SettingsError
-from mlxglm.ops import backends
+from mlxglm.ops import backends, cpu
 from mlxglm.ops.protocol import Packed
 from tests.expected import BACKENDS
+from tests.ops.blocks import GGUF_TYPES
+from tests.ops.blocks import random_matrix as random_block_matrix
 from tests.paths import ROOT
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 ENCODINGS = [
-    (1280, Encoding("symmetric", 4, 64)),
-    (1280, Encoding("symmetric", 4, 192)),  # The last group is short.
-    (6144, Encoding("symmetric", 4, 6144)),
-    (208, Encoding("symmetric", 4, 16)),
-    (2048, Encoding("symmetric", 8, 2048, signed=True)),
-    (2048, Encoding("symmetric", 8, 2048)),
-    (48, Encoding("symmetric", 8, 48, signed=True)),
-    *((192, Encoding("affine", bits, 64, "BF16")) for bits in (2, 3, 4, 5, 6, 8)),
-    (96, Encoding("affine", 4, 32, "F16")),
-    *((72, Encoding("float", 8 * np.dtype(dtype).itemsize, 72, name)) for name, dtype in FLOATS.items()),
+    (1280, Encoding(INT4, 64)),
+    (1280, Encoding(INT4, 192)),  # The last group is short.
+    (6144, Encoding(INT4, 6144)),
+    (208, Encoding(INT4, 16)),
+    (2048, Encoding(INT8, 2048)),
+    (2048, Encoding(UINT8, 2048)),
+    (48, Encoding(INT8, 48)),
+    *((192, Encoding(AFFINE[bits], 64, "BF16")) for bits in (2, 3, 4, 5, 6, 8)),
+    (96, Encoding(AFFINE[4], 32, "F16")),
+    *((72, Encoding(KINDS[name])) for name in FLOATS),
 ]
 
 
 def random_matrix(rows, cols, encoding):
     """Packed at offsets that are only 8-byte aligned, and as float64."""
-    kind, bits, group, dtype, signed = encoding
+    kind, group, dtype = encoding
+    bits, signed = 8 * kind.nbytes // kind.columns, kind is INT8
     random = np.random.default_rng(cols + bits)
-    if kind == "float":
-        parts = [random.normal(size=(rows, cols)).astype(FLOATS[dtype])]
+    if kind.name in FLOATS:
+        parts = [random.normal(size=(rows, cols)).astype(FLOATS[kind.name])]
         values = parts[0].astype(np.float64)
     else:
         codes = random.integers(1 << bits, size=(rows, cols))
         packed = np.packbits(codes[..., None] >> np.arange(bits) & 1, axis=None, bitorder="little")
         scales, biases = random.normal(size=(2, rows, -(-cols // group))).astype(FLOATS[dtype])
         scale, bias = (np.repeat(part.astype(np.float64), group, axis=1)[:, :cols] for part in (scales, biases))
-        if kind == "affine":
+        if kind in AFFINE.values():
             parts, values = [packed, scales, biases], codes * scale + bias
         else:
             parts, values = [packed, scales], (codes.astype(np.int8) if signed else codes - (1 << bits - 1)) * scale
@@ -77,7 +82,7 @@ def test_products_match_float64(backend, cols, encoding, monkeypatch):
 
 @pytest.mark.skipif("cpu" not in BACKENDS, reason="The C kernels are built on Linux only.")
 def test_on_the_cpu_a_row_has_the_same_bits_in_any_batch():
-    ops, (packed, _) = backends.choose_ops("cpu"), random_matrix(700, 6144, Encoding("symmetric", 4, 64))
+    ops, (packed, _) = backends.choose_ops("cpu"), random_matrix(700, 6144, Encoding(INT4, 64))
     x = mx.array(np.random.default_rng(0).normal(size=(32, 6144)).astype(np.float32))
     alone = np.concatenate([ops.linear(x[row : row + 1], packed) for row in range(32)])
     for tokens in (2, 7, 13, 32):
@@ -110,17 +115,20 @@ def test_the_c_kernels_by_themselves(target, tmp_path):
     }[target]
     if not all(map(shutil.which, [compiler, *runner])) and not os.environ.get("CI"):
         pytest.skip(f"Needs {compiler} {' '.join(runner)}.")
+    (tmp_path / "decoders.h").write_text(c_header())
     sources = [ROOT / "tests/ops/check_kernels.c", *ROOT.glob("kernels/cpu/*.c")]
-    command = [
-        compiler,
-        *flags,
-        "-pthread",
-        "-Wno-psabi",
-        f"-I{ROOT}/kernels/cpu",
-        *sources,
-        "-lm",
-        "-o",
-        tmp_path / "check",
-    ]
-    subprocess.run(command, check=True)
-    assert subprocess.check_output([*runner, tmp_path / "check"], text=True) == "20 products agree\n"
+    options = [*flags, "-pthread", "-Wno-psabi", f"-I{ROOT}/kernels/cpu", f"-I{tmp_path}"]
+    subprocess.run([compiler, *options, *sources, "-lm", "-o", tmp_path / "check"], check=True)
+
+    matrices = [random_matrix(70, *case) for case in ENCODINGS if case[0] < 6144]
+    matrices += [random_block_matrix(name, 70, 1280) for name in GGUF_TYPES]
+    request = b""
+    for (words, placement), values in matrices:
+        rows, cols, (kind, group, dtype), offsets = placement
+        parts = [bytes(words)[at : at + rows * nbytes] for at, nbytes in zip(offsets, placement.row_bytes, strict=True)]
+        parts += [b""] * (3 - len(parts))
+        parts += [cpu._codebook(kind.codebook).tobytes() if kind.codebook else b"", values.tobytes()]
+        request += f"{kind.name} {rows} {cols} {group} {cpu.DTYPES[dtype]}".encode()
+        request += b"".join(b" %d:%s" % (len(part), part) for part in parts)
+    answer = subprocess.check_output([*runner, tmp_path / "check"], input=request)
+    assert answer == b"%d products agree\n" % (4 * len(matrices))

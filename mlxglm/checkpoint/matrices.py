@@ -1,33 +1,20 @@
-"""How a matrix is stored. No published file names its encoding, so each is inferred from its tensors' sizes."""
+"""A checkpoint's matrices. No safetensors file names their encodings, so each is inferred from its tensors' sizes."""
 
 from collections.abc import Mapping
 from functools import cache
 from math import prod
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from mlxglm.checkpoint.shards import Extent, Tensor, build
+from mlxglm.encodings import KINDS, Encoding
+from mlxglm.encodings.ggml import e8
+from mlxglm.encodings.grouped import AFFINE, FLOATS, INT4, INT8
 from mlxglm.errors import CheckpointError
 
-FLOATS = ("F32", "BF16", "F16")
 COLIBRI_GROUPS = (16, 32, 48, 64, 96, 128, 192, 256)
 AFFINE_GROUPS = (32, 64, 128)
-AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 USE_RECOMMENDED = "Run `mlxglm download` for a checkpoint that runs."
-
-
-class Encoding(NamedTuple):
-    """Codes `u` of `bits` bits fill each row from the low bits up, and `group` columns share a scale.
-
-    symmetric  (u - 2^(bits-1)) * scale; with `signed`, u is two's complement instead. A row's last group may be short.
-    affine     u * scale + bias
-    float      plain values of `dtype`, with no scales
-    """
-
-    kind: Literal["symmetric", "affine", "float"]
-    bits: int
-    group: int  # the row's width when there is one scale a row
-    dtype: str = "F32"  # of the scales and biases, or of a float matrix's values
-    signed: bool = False
+_E8 = Encoding(e8)
 
 
 class Matrix(NamedTuple):
@@ -48,12 +35,17 @@ class Matrix(NamedTuple):
         ]
         return build(Matrix, (count, cols, encoding, tuple(parts)))
 
+    @property
+    def is_per_row_int4(self) -> bool:
+        return self.encoding == Encoding(INT4, self.cols)
+
     def describe(self) -> str:
-        kind, bits, group, dtype, _ = self.encoding
-        if kind == "float":
-            return dtype
-        grouping = "per-row" if group == self.cols else f"g{group}"
-        return f"int{bits} {grouping}" if kind == "symmetric" else f"MLX affine {bits}-bit g{group}"
+        kind, group, _ = self.encoding
+        if not kind.affine:
+            return kind.name
+        if kind.affine.zero is None:
+            return f"MLX affine {kind.affine.bits}-bit g{group}"
+        return f"{kind.name} per-row" if group == self.cols else f"{kind.name} g{group}"
 
 
 def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) -> Matrix:
@@ -63,14 +55,15 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
     encoding: Encoding | str
     if weights.dtype == "U8":
         scales = tensors[name + ".qs"]
-        parts = (weights.extent, scales.extent)
-        encoding = _symmetric(rows, cols, weights.extent.nbytes, scales.dtype, prod(scales.shape))
+        encoding = _colibri(rows, cols, weights.extent.nbytes, scales.dtype, prod(scales.shape))
+        if encoding != _E8:
+            parts = (weights.extent, scales.extent)
     elif weights.dtype == "U32":
         scales, biases = (tensors[name.removesuffix("weight") + part] for part in ("scales", "biases"))
         parts = (weights.extent, scales.extent, biases.extent)
         encoding = _affine(rows, cols, weights, scales, biases)
-    elif weights.dtype in FLOATS and prod(weights.shape) == rows * cols:
-        encoding = Encoding("float", weights.extent.nbytes * 8 // (rows * cols), cols, weights.dtype)
+    elif (kind := KINDS.get(weights.dtype)) and prod(weights.shape) == rows * cols and cols % kind.columns == 0:
+        encoding = Encoding(kind)
     elif weights.dtype == "F8_E4M3":
         raise CheckpointError(
             f"{weights.extent.path} holds FP8 weights, which do not stream. Run `mlxglm convert` on a local copy "
@@ -87,17 +80,19 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
 
 
 @cache
-def _symmetric(rows: int, cols: int, nbytes: int, scale_dtype: str, scales: int) -> Encoding | str:
+def _colibri(rows: int, cols: int, nbytes: int, scale_dtype: str, scales: int) -> Encoding | str:
     """The encoding of a Colibri matrix, or the name of one that cannot run."""
     if scale_dtype == "F32" and cols % 16 == 0:
+        if cols % e8.columns == 0 and nbytes == rows * _E8.row_bytes(cols) and scales == 1:  # That one is only a tag.
+            return _E8
         if nbytes == rows * cols and scales == rows:
-            return Encoding("symmetric", 8, cols, signed=True)
+            return Encoding(INT8, cols)
         # Where several groups give the same count, the usual 64 is the one that was meant.
         for group in (cols, 64, *COLIBRI_GROUPS):
             if nbytes == rows * cols // 2 and scales == rows * -(-cols // group):
-                return Encoding("symmetric", 4, group)
+                return Encoding(INT4, group)
     known = {
-        rows * 98 * -(-cols // 256): "the E8/IQ3 encoding",
+        rows * 98 * -(-cols // 256): "the E8/IQ3 encoding with padded rows",
         rows * 24 * -(-cols // 64): "the int3 encoding",
         rows * -(-cols // 4): "the int2 encoding",
     }
@@ -106,8 +101,8 @@ def _symmetric(rows: int, cols: int, nbytes: int, scale_dtype: str, scales: int)
 
 def _affine(rows: int, cols: int, weights: Tensor, scales: Tensor, biases: Tensor) -> Encoding | str:
     if scales.dtype in FLOATS and (scales.dtype, scales.shape) == (biases.dtype, biases.shape):
-        bits = [b for b in AFFINE_BITS if rows * cols * b == weights.extent.nbytes * 8]
+        bits = [b for b in AFFINE if rows * cols * b == weights.extent.nbytes * 8]
         groups = [g for g in AFFINE_GROUPS if cols % g == 0 and rows * cols == g * prod(scales.shape)]
         if bits and groups:
-            return Encoding("affine", bits[0], groups[0], scales.dtype)
+            return Encoding(AFFINE[bits[0]], groups[0], scales.dtype)
     return f"an unknown encoding (U32 {list(weights.shape)} with {scales.dtype} scales {list(scales.shape)})"

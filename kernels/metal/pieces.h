@@ -1,0 +1,133 @@
+// The operations that decoders are written in. `Block` in mlxglm/encodings/kind.py says what each one gives.
+// Blocks are aligned to 2 bytes only. Converting an integer is slow on GPUs, so codes become floats by way of the bits
+// of a half, which is exact.
+
+#define DECODER METAL_FUNC
+
+// A grid's magnitudes are bytes, each the three low exponent bits and five top mantissa bits of a half. Those halves
+// are the magnitudes over this unit.
+#define GRID_UNIT 16384.0f
+
+typedef const device uchar* Bytes;
+typedef const threadgroup uint2* Codebook;
+
+struct Codes {
+  uint words[8];  // a byte for each column
+};
+
+struct Eight {
+  float4 low;
+  float4 high;
+};
+
+struct Piece {
+  Eight values[4];
+  float scales[4];
+  float biases[4];
+};
+
+METAL_FUNC float2 two_halves(uint bits) { return float2(as_type<half2>(bits)); }
+
+METAL_FUNC uint byte_at(Bytes at) { return uint(*at); }
+METAL_FUNC uint short_at(Bytes at) { return uint(*(const device ushort*)at); }
+METAL_FUNC uint word_at(Bytes at) { return short_at(at) | short_at(at + 2) << 16; }
+METAL_FUNC float half_at(Bytes at) { return two_halves(short_at(at)).x; }
+METAL_FUNC float number(uint integer, uint zero) { return float(int(integer) - int(zero)); }
+
+METAL_FUNC uint2 two_words_at(Bytes at) { return as_type<uint2>(ushort4(*(const device packed_ushort4*)at)); }
+
+METAL_FUNC Codes bits_at(Bytes at, uint shift, uint width) {
+  const uint mask = 0x01010101u * ((1u << width) - 1u);
+  Codes codes;
+  UNROLL
+  for (uint i = 0; i < 4; i++) {
+    const uint2 pair = two_words_at(at + 8 * i);
+    codes.words[2 * i] = pair.x >> shift & mask;
+    codes.words[2 * i + 1] = pair.y >> shift & mask;
+  }
+  return codes;
+}
+
+METAL_FUNC Codes nibbles_at(Bytes at) {
+  Codes codes;
+  UNROLL
+  for (uint i = 0; i < 4; i++) {
+    const uint2 pair = two_words_at(at + 8 * (i % 2));
+    codes.words[2 * i] = pair.x >> (i / 2 * 4) & 0x0F0F0F0Fu;
+    codes.words[2 * i + 1] = pair.y >> (i / 2 * 4) & 0x0F0F0F0Fu;
+  }
+  return codes;
+}
+
+METAL_FUNC Codes join_codes(Codes low, Codes high, uint shift) {
+  UNROLL
+  for (uint i = 0; i < 8; i++) {
+    low.words[i] |= high.words[i] << shift;
+  }
+  return low;
+}
+
+// A byte in the mantissa of the half 1024 adds its own value.
+METAL_FUNC float4 four_integers(uint word, uint zero) {
+  const float2 even = two_halves((word & 0x00FF00FFu) | 0x64006400u);
+  const float2 odd = two_halves((word >> 8 & 0x00FF00FFu) | 0x64006400u);
+  const float excess = float(1024u + zero);
+  return float4(even.x - excess, odd.x - excess, even.y - excess, odd.y - excess);
+}
+
+METAL_FUNC Eight integers(Codes codes, uint run, uint zero) {
+  return {four_integers(codes.words[2 * run], zero), four_integers(codes.words[2 * run + 1], zero)};
+}
+
+METAL_FUNC Eight signed_integers(Codes codes, uint run) {
+  return {
+      four_integers(codes.words[2 * run] ^ 0x80808080u, 128u),
+      four_integers(codes.words[2 * run + 1] ^ 0x80808080u, 128u)};
+}
+
+METAL_FUNC uint entry_of(Codebook book, uint index) { return ((const threadgroup uint*)book)[index]; }
+
+METAL_FUNC float4 four_entries(Codebook book, uint word) {
+  return float4(
+      as_type<float>(entry_of(book, word & 255u)),
+      as_type<float>(entry_of(book, word >> 8 & 255u)),
+      as_type<float>(entry_of(book, word >> 16 & 255u)),
+      as_type<float>(entry_of(book, word >> 24)));
+}
+
+METAL_FUNC Eight look_up(Codebook book, Codes codes, uint run) {
+  return {four_entries(book, codes.words[2 * run]), four_entries(book, codes.words[2 * run + 1])};
+}
+
+// The product puts bits `first` and `first + 1` of `signs` at the signs of the two halves.
+METAL_FUNC float2 signed_pair(uint magnitudes, uint signs, uint first) {
+  return two_halves((magnitudes & 0x1FE01FE0u) | (signs * (0x40008000u >> first) & 0x80008000u));
+}
+
+// A word's first two magnitudes lie where two halves need them. Rotating it by a byte brings the other two there.
+METAL_FUNC float4 signed_four(uint word, uint signs, uint first) {
+  const float2 low = signed_pair(word, signs, first);
+  const float2 high = signed_pair(word >> 8 | word << 24, signs, first + 2);
+  return float4(low.x, low.y, high.x, high.y);
+}
+
+METAL_FUNC Eight with_signs(uint low, uint high, uint signs, uint sign_bits) {
+  const uint eight = sign_bits == 7 ? signs + (popcount(signs) << 7) : signs;
+  return {signed_four(low, eight, 0), signed_four(high, eight, 4)};
+}
+
+METAL_FUNC Eight grid_of_eight(Codebook book, uint index, uint signs, uint sign_bits) {
+  const uint2 entry = book[index];
+  return with_signs(entry.x, entry.y, signs, sign_bits);
+}
+
+METAL_FUNC Eight grid_of_fours(Codebook book, uint low, uint high, uint signs, uint sign_bits) {
+  return with_signs(entry_of(book, low), entry_of(book, high), signs, sign_bits);
+}
+
+// The whole threadgroup copies the codebook. A barrier must follow.
+METAL_FUNC void copy_codebook(const device uint* source, threadgroup uint2* book, uint pairs, uint index, uint threads) {
+  for (uint i = index; i < pairs; i += threads) {
+    book[i] = uint2(source[2 * i], source[2 * i + 1]);
+  }
+}

@@ -1,0 +1,81 @@
+"""The kernels for block-quantized kinds, against the gguf package and Colibri's E8 rows."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxglm.encodings import KINDS, Encoding
+from mlxglm.ops.hadamard import hadamard_rotate
+from mlxglm.ops.metal import MetalOps
+from mlxglm.ops.metal_trials import INT4_G64, mlps_trial, random_task
+from mlxglm.ops.protocol import Task
+from tests.metal.test_matvec import assert_matches_reference
+from tests.ops.blocks import GGUF_TYPES, assert_close, e8_rows, random_matrix
+
+
+def encodings(*names):
+    return [Encoding(KINDS[name]) for name in names]
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(GGUF_TYPES)))
+def test_each_type(metal, number, name):
+    w, values = random_matrix(name, 37, 2304)  # Odd rows of nine blocks start at every even address.
+    x = np.random.default_rng(0).normal(size=(1 + number % 8, 2304)).astype(np.float32)
+    ops = MetalOps()
+    np.testing.assert_allclose(ops.decode(w), values, rtol=0, atol=2e-7 * np.abs(values).max())
+    assert_close(ops.linear(mx.array(x), w), x @ values.T)
+    assert metal.launches == {f"block_decode_{name}": 1, f"block_product_{name}": 1}
+
+
+@pytest.mark.parametrize("cols", [768, 6144])
+def test_e8(metal, cols):
+    w, values = e8_rows(cols)
+    x = np.random.default_rng(0).normal(size=(40, cols)).astype(np.float32)
+    for tokens in (1, 40):
+        assert_close(MetalOps().linear(hadamard_rotate(mx.array(x[:tokens])), w), x[:tokens] @ values.T)
+    assert metal.launches == {"block_product_E8": 1, "block_decode_E8": 1}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "transpose", "kernel"),
+    [(1, True, "product"), (3, True, "product"), (9, True, "decode"), (1, False, "decode")],
+)
+def test_the_halves_of_kv_b(metal, tokens, transpose, kernel):
+    w, values = random_matrix("Q8_0", 11 * 20, 192)
+    blocks = values.reshape(11, 20, 192).swapaxes(1, 2) if transpose else values.reshape(11, 20, 192)
+    x = np.random.default_rng(0).normal(size=(11, tokens, blocks.shape[1])).astype(np.float32)
+    assert_close(MetalOps().per_head(mx.array(x), w, transpose=transpose), x @ blocks)
+    assert metal.launches == {f"block_{kernel}_Q8_0": 1}
+
+
+@pytest.mark.parametrize(
+    ("row_counts", "names", "launches"),
+    [
+        ([1] * 9, ["IQ2_XXS", "IQ2_XXS", "IQ3_XXS"], {"block_product_IQ2_XXS": 2, "block_product_IQ3_XXS": 2}),
+        ([2, 2], ["Q2_K", "Q3_K", "Q2_K"], {"block_product_Q2_K": 2, "block_product_Q3_K": 1}),
+        ([1, 1], ["E8"] * 3, {"block_product_E8": 2}),
+        ([9, 33], ["E8"] * 3, {"block_product_E8": 6, "block_decode_E8": 3}),
+    ],
+)
+def test_mlps(metal, row_counts, names, launches):
+    assert_matches_reference(mlps_trial(row_counts, 512, 256, encodings(*names)))
+    assert metal.launches == launches
+
+
+def test_an_mlp_of_blocks_and_integers(metal):
+    assert_matches_reference(mlps_trial([1], 512, 256, [*encodings("Q8_0", "Q8_0"), INT4_G64]))
+    assert metal.launches == {"block_product_Q8_0": 2, "down": 1}
+
+
+def test_a_row_has_the_same_bits_in_any_company(metal):
+    rng, ops = np.random.default_rng(4), MetalOps()
+    x = mx.array(rng.standard_normal((8, 1280), np.float32))
+    tasks = [random_task(rng, count, x, 256, encodings("Q5_K", "Q5_K", "IQ3_S")) for count in (1, 1, 8)]
+    alone = [ops.mlps(x, [Task(mlp, [row])]) for mlp, rows in tasks for row in rows]
+    np.testing.assert_array_equal(ops.mlps(x, tasks), mx.concatenate(alone))
+
+
+def test_a_kind_whose_kernel_is_not_in_use_goes_to_stock_mlx(metal):
+    w, values = random_matrix("Q4_K", 8, 256)
+    assert_close(MetalOps(["Q8_0"]).linear(mx.ones((1, 256)), w), values.sum(axis=1)[None])
+    assert not metal.launches

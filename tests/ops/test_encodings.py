@@ -1,0 +1,78 @@
+"""Every block-quantized kind on every back end, against the gguf package and against Colibri's own E8 rows."""
+
+import gguf
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxglm.checkpoint.layout import Placement
+from mlxglm.encodings import KINDS, Encoding, Kind
+from mlxglm.errors import SettingsError
+from mlxglm.ops.backends import choose_ops
+from mlxglm.ops.decoding import dequantize
+from mlxglm.ops.hadamard import hadamard_rotate
+from mlxglm.ops.protocol import Packed
+from tests.expected import BACKENDS
+from tests.ops.blocks import GGUF_TYPES, assert_close, e8_rows, packed, random_matrix
+
+
+def test_the_kinds_are_those_that_published_builds_use():
+    assert {name for name, kind in KINDS.items() if kind.is_block_quantized} == {*GGUF_TYPES, "E8"}
+    for name in GGUF_TYPES:
+        assert (KINDS[name].columns, KINDS[name].nbytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+
+
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_the_reference_decodes_as_gguf_does(name):
+    w, values = random_matrix(name, 37, 768)
+    np.testing.assert_allclose(dequantize(w), values, rtol=0, atol=2e-7 * np.abs(values).max())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", GGUF_TYPES)
+def test_products_match_float64(backend, name, monkeypatch):
+    monkeypatch.setattr("mlxglm.ops.cpu.FEW_WEIGHTS", 0)  # so that many tokens take the way through BLAS
+    monkeypatch.setattr("mlxglm.ops.reference.PANEL_WEIGHTS", 40 * 1280)
+    ops, random = choose_ops(backend), np.random.default_rng(0)
+    w, values = random_matrix(name, 111, 1280)  # Odd rows of five blocks start at every even address.
+    blocks = values.reshape(3, 37, -1)
+    for tokens in (1, 2, 3, 8, 50, 130):
+        x = random.normal(size=(3, tokens, 1280)).astype(np.float32)
+        assert_close(ops.linear(mx.array(x[0]), w), x[0] @ values.T)
+        assert_close(ops.per_head(mx.array(x), w, transpose=True), x @ blocks.swapaxes(1, 2))
+        assert_close(ops.per_head(mx.array(x[..., :37]), w, transpose=False), x[..., :37] @ blocks)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("cols", [256, 768, 2048, 6144])
+def test_e8_gives_the_products_of_colibris_decoded_rows(backend, cols):
+    w, values = e8_rows(cols)
+    x = np.random.default_rng(0).normal(size=(3, cols)).astype(np.float32)
+    assert_close(choose_ops(backend).linear(hadamard_rotate(mx.array(x)), w), x @ values.T)
+
+
+@pytest.mark.skipif("cpu" not in BACKENDS, reason="The C kernels are built on Linux only.")
+@pytest.mark.parametrize("name", ["IQ2_XXS", "Q5_K", "Q8_0"])
+def test_on_the_cpu_a_row_has_the_same_bits_in_any_batch(name):
+    ops, (w, _) = choose_ops("cpu"), random_matrix(name, 70, 6144)
+    x = mx.array(np.random.default_rng(0).normal(size=(32, 6144)).astype(np.float32))
+    alone = np.concatenate([ops.linear(x[row : row + 1], w) for row in range(32)])
+    for tokens in (2, 7, 13, 32):
+        np.testing.assert_array_equal(ops.linear(x[:tokens], w), alone[:tokens])
+
+
+@pytest.mark.skipif("cpu" not in BACKENDS, reason="The C kernels are built on Linux only.")
+def test_a_kind_that_the_c_kernels_lack_is_an_error():
+    known = KINDS["Q8_0"]
+    w = packed(known, np.zeros((8, known.nbytes), np.uint8))
+    stranger = Placement(8, 32, Encoding(Kind("Q9_9", 32, 34, known.decode)), w.placement.offsets)
+    with pytest.raises(SettingsError, match="without Q9_9"):
+        choose_ops("cpu").linear(mx.ones((1, 32)), Packed(w.words, stranger))
+
+
+def test_a_lazy_product_evaluates_nothing(monkeypatch):
+    w, values = random_matrix("Q6_K", 16, 256)
+    with monkeypatch.context() as patch:
+        patch.setattr(mx, "async_eval", lambda *_: pytest.fail("It was evaluated."))
+        product = choose_ops("reference").linear(mx.eye(256), w, lazy=True)
+    assert_close(product, values.T)
