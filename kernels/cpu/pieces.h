@@ -9,7 +9,6 @@
 #include "vectors.h"
 
 #define DECODER INLINE
-#define GRID_UNIT 1.0f
 
 typedef unsigned uint;
 typedef const uint8_t *Bytes;

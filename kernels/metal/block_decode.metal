@@ -2,9 +2,9 @@
 // table: the number of pieces, and the matrix's offset in bytes.
 
 constexpr uint BLOCK_PIECES = BLOCK_COLUMNS / 32;
-threadgroup uint2 book[CODEBOOK_PAIRS];
+threadgroup uint2 entries[CODEBOOK_PAIRS];
 
-copy_codebook(codebook, book, CODEBOOK_PAIRS, thread_index_in_threadgroup, THREADS);
+const Codebook book = copy_codebook<CODEBOOK_PAIRS, THREADS>(codebook, entries, thread_index_in_threadgroup);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 const uint piece = thread_position_in_grid.x;
@@ -15,7 +15,7 @@ if (piece < table[0]) {
   UNROLL
   for (uint i = 0; i < 8; i++) {
     const float4 v = i % 2 == 0 ? decoded.values[i / 2].low : decoded.values[i / 2].high;
-    const float scale = decoded.scales[i / 2];
+    const float scale = decoded.scales[i / 2] * UNIT;
     const float bias = decoded.biases[i / 2];
     out[i] = float4(fma(v.x, scale, bias), fma(v.y, scale, bias), fma(v.z, scale, bias), fma(v.w, scale, bias));
   }

@@ -10,7 +10,7 @@ constexpr uint BLOCK_PIECES = BLOCK_COLUMNS / 32;
 constexpr uint ROW_BYTES = COLS / BLOCK_COLUMNS * BLOCK_BYTES;
 constexpr uint MATRICES = GATED != 0 ? 2 : 1;
 constexpr uint STRIDE = 9;  // a piece of x is eight float4; the gap spreads neighbouring lanes over the memory's banks
-threadgroup uint2 book[CODEBOOK_PAIRS];
+threadgroup uint2 entries[CODEBOOK_PAIRS];
 threadgroup float4 staged[TOKENS * STAGE * STRIDE];
 
 const uint index = thread_index_in_threadgroup;
@@ -32,26 +32,36 @@ for (uint r = 0; r < TILE; r++) {
     sums[r][t] = 0.0f;
   }
 }
-copy_codebook(codebook, book, CODEBOOK_PAIRS, index, THREADS);
+const Codebook book = copy_codebook<CODEBOOK_PAIRS, THREADS>(codebook, entries, index);
 
 for (uint first = 0; first < PIECES; first += STAGE) {
-  const uint count = min(uint(STAGE), PIECES - first);
-  threadgroup_barrier(mem_flags::mem_threadgroup);
+  const uint count = PIECES % STAGE == 0 ? uint(STAGE) : min(uint(STAGE), PIECES - first);
+  if (first > 0) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
   UNROLL
   for (uint t = 0; t < TOKENS; t++) {
     const device float* values = x + size_t(entry[2 + t]) * COLS + first * 32;
-    for (uint i = index; i < count * 8; i += THREADS) {
-      staged[(t * STAGE + i / 8) * STRIDE + i % 8] = load_four(values + 4 * i);
+    UNROLL
+    for (uint done = 0; done < STAGE * 8; done += THREADS) {
+      const uint i = done + index;
+      if (i < count * 8) {
+        staged[(t * STAGE + i / 8) * STRIDE + i % 8] = load_four(values + 4 * i);
+      }
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  for (uint piece = lane; piece < count; piece += LANES) {
+  UNROLL
+  for (uint done = 0; done < STAGE; done += LANES) {
+    const uint piece = done + lane;
+    if (PIECES % STAGE != 0 && piece >= count) {
+      break;
+    }
     Piece decoded[TILE];
     UNROLL
     for (uint r = 0; r < TILE; r++) {
-      decoded[r] = DECODE(blocks[r], lane % BLOCK_PIECES, book, 0.0f, 0.0f);
-      blocks[r] += LANES / BLOCK_PIECES * BLOCK_BYTES;
+      decoded[r] = DECODE(blocks[r] + done / BLOCK_PIECES * BLOCK_BYTES, lane % BLOCK_PIECES, book, 0.0f, 0.0f);
     }
     // SCALED_RUNS runs share a scale and a bias, which are applied to their sums.
     float unscaled[TILE][TOKENS];
@@ -78,6 +88,10 @@ for (uint first = 0; first < PIECES; first += STAGE) {
       }
     }
   }
+  UNROLL
+  for (uint r = 0; r < TILE; r++) {
+    blocks[r] += STAGE / BLOCK_PIECES * BLOCK_BYTES;
+  }
 }
 
 UNROLL
@@ -88,12 +102,14 @@ for (uint t = 0; t < TOKENS; t++) {
     for (uint distance = LANES / 2; distance > 0; distance /= 2) {
       sums[r][t] += simd_shuffle_xor(sums[r][t], ushort(distance));
     }
+    sums[r][t] *= UNIT;
   }
   UNROLL
   for (uint r = 0; r < TILE; r += MATRICES) {
     const uint row = first_row + r / MATRICES;
     if (lane == 0 && row < rows) {
-      y[size_t(task * TOKENS + t) * rows + row] = GATED != 0 ? swiglu(sums[r][t], sums[r + MATRICES - 1][t]) : sums[r][t];
+      const float value = GATED != 0 ? swiglu(sums[r][t], sums[r + MATRICES - 1][t]) : sums[r][t];
+      y[size_t(task * TOKENS + t) * rows + row] = value;
     }
   }
 }

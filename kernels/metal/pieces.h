@@ -4,12 +4,14 @@
 
 #define DECODER METAL_FUNC
 
-// A grid's magnitudes are bytes, each the three low exponent bits and five top mantissa bits of a half. Those halves
-// are the magnitudes over this unit.
-#define GRID_UNIT 16384.0f
-
 typedef const device uchar* Bytes;
-typedef const threadgroup uint2* Codebook;
+
+// A grid's magnitudes are bytes, each the three low exponent bits and five top mantissa bits of a half. Those halves
+// are too small by a power of two, UNIT, which the kernels make up for.
+struct Codebook {
+  const threadgroup uint2* entries;
+  uint masks[2];  // of the magnitudes in a word. Given constants, compilers take two steps for `select_bits`, not one.
+};
 
 struct Codes {
   uint words[8];  // a byte for each column
@@ -85,7 +87,7 @@ METAL_FUNC Eight signed_integers(Codes codes, uint run) {
       four_integers(codes.words[2 * run + 1] ^ 0x80808080u, 128u)};
 }
 
-METAL_FUNC uint entry_of(Codebook book, uint index) { return ((const threadgroup uint*)book)[index]; }
+METAL_FUNC uint entry_of(Codebook book, uint index) { return ((const threadgroup uint*)book.entries)[index]; }
 
 METAL_FUNC float4 four_entries(Codebook book, uint word) {
   return float4(
@@ -99,35 +101,43 @@ METAL_FUNC Eight look_up(Codebook book, Codes codes, uint run) {
   return {four_entries(book, codes.words[2 * run]), four_entries(book, codes.words[2 * run + 1])};
 }
 
-// The product puts bits `first` and `first + 1` of `signs` at the signs of the two halves.
-METAL_FUNC float2 signed_pair(uint magnitudes, uint signs, uint first) {
-  return two_halves((magnitudes & 0x1FE01FE0u) | (signs * (0x40008000u >> first) & 0x80008000u));
+METAL_FUNC uint select_bits(uint mask, uint ones, uint zeros) { return (ones & mask) | (zeros & ~mask); }
+
+// `spread` has the four signs at the tops of its bytes. The second and fourth magnitudes lie where two halves need
+// them, and rotating by a byte brings the other two there.
+METAL_FUNC float4 signed_four(Codebook book, uint magnitudes, uint spread) {
+  const uint signs = spread & 0x80808080u;
+  const uint others = select_bits(book.masks[0], magnitudes, signs);
+  const float2 even = two_halves(others << 8 | others >> 24);
+  const float2 odd = two_halves(select_bits(book.masks[1], magnitudes, signs));
+  return float4(even.x, odd.x, even.y, odd.y);
 }
 
-// A word's first two magnitudes lie where two halves need them. Rotating it by a byte brings the other two there.
-METAL_FUNC float4 signed_four(uint word, uint signs, uint first) {
-  const float2 low = signed_pair(word, signs, first);
-  const float2 high = signed_pair(word >> 8 | word << 24, signs, first + 2);
-  return float4(low.x, low.y, high.x, high.y);
-}
-
-METAL_FUNC Eight with_signs(uint low, uint high, uint signs, uint sign_bits) {
-  const uint eight = sign_bits == 7 ? signs + (popcount(signs) << 7) : signs;
-  return {signed_four(low, eight, 0), signed_four(high, eight, 4)};
+// The factor makes copies of up to seven bits, such that bit i of copy i is the top of byte i.
+METAL_FUNC Eight with_signs(Codebook book, uint low, uint high, uint signs, uint sign_bits) {
+  const uint factor = 0x10204080u;
+  const uint first = (sign_bits == 7 ? signs : signs & 15u) * factor;
+  const uint second = sign_bits == 7 ? signs * (factor >> 4) + (popcount(signs) << 31) : (signs >> 4) * factor;
+  return {signed_four(book, low, first), signed_four(book, high, second)};
 }
 
 METAL_FUNC Eight grid_of_eight(Codebook book, uint index, uint signs, uint sign_bits) {
-  const uint2 entry = book[index];
-  return with_signs(entry.x, entry.y, signs, sign_bits);
+  const uint2 entry = book.entries[index];
+  return with_signs(book, entry.x, entry.y, signs, sign_bits);
 }
 
 METAL_FUNC Eight grid_of_fours(Codebook book, uint low, uint high, uint signs, uint sign_bits) {
-  return with_signs(entry_of(book, low), entry_of(book, high), signs, sign_bits);
+  return with_signs(book, entry_of(book, low), entry_of(book, high), signs, sign_bits);
 }
 
-// The whole threadgroup copies the codebook. A barrier must follow.
-METAL_FUNC void copy_codebook(const device uint* source, threadgroup uint2* book, uint pairs, uint index, uint threads) {
-  for (uint i = index; i < pairs; i += threads) {
-    book[i] = uint2(source[2 * i], source[2 * i + 1]);
+// The whole threadgroup copies the entries, which `source` follows with the masks. A barrier must come next.
+template <uint PAIRS, uint THREADS>
+METAL_FUNC Codebook copy_codebook(const device uint* source, threadgroup uint2* entries, uint index) {
+  UNROLL
+  for (uint first = 0; first < PAIRS; first += THREADS) {
+    if (first + index < PAIRS) {
+      entries[first + index] = uint2(source[2 * (first + index)], source[2 * (first + index) + 1]);
+    }
   }
+  return {entries, {source[2 * PAIRS], source[2 * PAIRS + 1]}};
 }

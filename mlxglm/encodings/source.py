@@ -12,6 +12,7 @@ class Traced(NamedTuple):
     function: str  # the source of `decode_NAME`, which returns a Piece
     scaled_runs: int  # neighbours that share their scale and bias
     has_bias: bool
+    has_grid: bool
     half_offsets: tuple[int, ...]  # where a block keeps float16 values
 
 
@@ -25,7 +26,7 @@ def trace(kind: Kind) -> Traced:
     for number, (run, (scale, bias)) in enumerate(zip(runs, scales, strict=True)):
         lines += (
             f"decoded.values[{number}] = {run.values};",
-            f"decoded.scales[{number}] = {scale}{' * GRID_UNIT' if block.has_grid else ''};",
+            f"decoded.scales[{number}] = {scale};",
             f"decoded.biases[{number}] = {bias};",
         )
     body = "".join(f"  {line}\n" for line in (*lines, "return decoded;"))
@@ -33,6 +34,7 @@ def trace(kind: Kind) -> Traced:
         f"DECODER Piece decode_{kind.name}({_PARAMETERS}) {{\n{body}}}\n",
         len(runs) // len(set(scales)),
         runs[0].bias is not None,
+        block.has_grid,
         tuple(sorted(block.half_offsets)),
     )
 

@@ -19,7 +19,8 @@ from mlxglm.ops.protocol import Packed, Task
 
 THREADS = 128
 STAGED_PIECES = 64  # of x in threadgroup memory, over all tokens; more would leave room for fewer threadgroups
-GRID_UNIT = 16384  # as in pieces.h
+GRID_UNIT = 16384.0  # a magnitude over this is a half with three exponent bits
+GRID_MASKS = 0xE01FE01F, 0x1FE01FE0  # the bits of a word's even magnitudes, and of its odd ones
 
 
 class BlockKernels:
@@ -33,13 +34,14 @@ class BlockKernels:
             "CODEBOOK_PAIRS": codebook.size // 2,
             "SCALED_RUNS": traced.scaled_runs,
             "HAS_BIAS": int(traced.has_bias),
+            "UNIT": f"{GRID_UNIT if traced.has_grid else 1.0}f",
             "DECODE": f"decode_{kind.name}",
         }
         variant = kind.name, "".join(f"#define {name} {value}\n" for name, value in constants.items()) + traced.function
         inputs = ["x", "table", "codebook", *(f"w{task}" for task in range(MAX_TASKS))]
         self._product = load_kernel("block_product", inputs, "y", "pieces.h", variant=variant)
         self._decode = load_kernel("block_decode", ["table", "codebook", "w"], "y", "pieces.h", variant=variant)
-        self._codebook = mx.array(codebook)
+        self._codebook = mx.array(np.append(codebook, np.array(GRID_MASKS, np.uint32)))
 
     def decode(self, w: Packed) -> mx.array:
         rows, cols, _, (offset,) = w.placement
@@ -114,5 +116,5 @@ def _codebook_words(kind: Kind) -> NDArray[np.uint32]:
     if values.ndim == 1:
         return values.view(np.uint32)
     a, b, c, d = (values.reshape(-1, 4) / GRID_UNIT).astype(np.float16).view(np.uint16).astype(np.uint32).T
-    words: NDArray[np.uint32] = a | b << 16 | c << 8 | d << 24 | d >> 8
+    words: NDArray[np.uint32] = a >> 8 | a << 24 | b | c << 8 | d << 16
     return words
