@@ -38,6 +38,10 @@ class Vocabulary:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
+    def to_json(self) -> str:
+        source: str = self._tokenizer.to_str()
+        return source
+
     def split(self, text: str) -> Iterator[str]:
         """Pieces in which every special token's text is that token."""
         return (Special(piece) if i % 2 else piece for i, piece in enumerate(self._specials.split(text)))

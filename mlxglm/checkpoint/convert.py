@@ -9,10 +9,13 @@ from typing import Literal
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config, parse_config, read_json_object
 from mlxglm.checkpoint.disk import replacing, require_space, size_of, writing_in
-from mlxglm.checkpoint.index import merge_tensors, shard_fingerprint
+from mlxglm.checkpoint.formats import holds_gguf
+from mlxglm.checkpoint.index import shard_fingerprint
 from mlxglm.checkpoint.job import Job, Progress, quiet
 from mlxglm.checkpoint.quantize import Recipe, plan_recipes
+from mlxglm.checkpoint.safetensors_folder import merge_tensors
 from mlxglm.checkpoint.shards import Extent, Tensor, read_extent, read_shard, shard_paths
+from mlxglm.checkpoint.strays import read_shards
 from mlxglm.checkpoint.writer import SOURCE_KEY, output_bytes, write_shard
 from mlxglm.errors import CheckpointError
 
@@ -22,8 +25,10 @@ SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json
 
 
 def convert(source: Path, out: Path, encoding: Literal["g64", "row"] = "g64", progress: Progress = quiet) -> None:
+    if holds_gguf(source):
+        raise CheckpointError(f"{source} is a GGUF, which runs as it is. Give it to `mlxglm serve` or `mlxglm chat`.")
     config = parse_config(read_json_object(source / "config.json"), str(source / "config.json"))
-    shards = [read_shard(path) for path in shard_paths(source)]
+    shards = read_shards(config, source, shard_paths(source))
     plan = _plan_shards(config, merge_tensors(shards), GROUPS[encoding])
     if not (source / "tokenizer.json").is_file():
         raise CheckpointError(f"{source} has no tokenizer.json. Fetch it from the same repository first.")

@@ -6,17 +6,20 @@ import os
 import shutil
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mlxglm.checkpoint import locate
-from mlxglm.checkpoint.destination import Destination
+from mlxglm.checkpoint.destination import Destination, choose_destination
 from mlxglm.checkpoint.disk import chunks_of, require_space, size_of, writing_in
-from mlxglm.checkpoint.hub import Repo, list_repo
+from mlxglm.checkpoint.formats import read_header
+from mlxglm.checkpoint.hub import Repo
 from mlxglm.checkpoint.index import Checkpoint
 from mlxglm.checkpoint.job import Job, Progress, quiet
 from mlxglm.checkpoint.manifest import File, Manifest, read_manifest
 from mlxglm.checkpoint.remote import inspect_repo
-from mlxglm.checkpoint.shards import Shard, read_shard, shard_paths
+from mlxglm.checkpoint.shards import Shard, read_extent, shard_paths
+from mlxglm.checkpoint.strays import OVERLAY_NAME
 from mlxglm.errors import CheckpointError, DownloadError
 
 log = logging.getLogger(__name__)
@@ -25,31 +28,37 @@ CONNECTIONS = 8
 HASHING_THREADS = 4
 
 
-def download(repo_id: str, to: Path | None = None, revision: str | None = None, progress: Progress = quiet) -> Path:
-    """Fetch whatever is missing or damaged, and return the folder."""
-    if not locate.HUB_ID.fullmatch(repo_id):
-        raise DownloadError(f"{repo_id} is not a Hub id. Write it as owner/name, and name a folder with --to.")
-    repo, folder = _choose(repo_id, to, revision)
+def download(hub_id: str, to: Path | None = None, revision: str | None = None, progress: Progress = quiet) -> Path:
+    """Fetch whatever is missing or damaged, and return the checkpoint's location."""
+    if not locate.HUB_ID.fullmatch(hub_id):
+        raise DownloadError(
+            f"{hub_id} is not a Hub id. Write it as owner/name or owner/name:build, and name a folder with --to."
+        )
+    repo, destination = choose_destination(hub_id, to, revision)
     remote = inspect_repo(repo, progress)
-    if "tokenizer.json" not in repo.files:
-        raise CheckpointError(f"{repo_id} has no tokenizer.json, so it cannot run. Choose another repository.")
+    if not repo.build and "tokenizer.json" not in repo.files:
+        raise CheckpointError(f"{hub_id} has no tokenizer.json, so it cannot run. Choose another repository.")
     for flaw in known_flaws(remote):
-        log.warning("%s %s %s does not have this flaw.", repo_id, flaw, locate.RECOMMENDED_REPO)
+        log.warning("%s %s %s does not have this flaw.", hub_id, flaw, locate.RECOMMENDED_REPO)
+    used = {shard.path.name for shard in remote.shards if shard.tensors}
+    strays = {name for name in repo.files if name.endswith(".safetensors")} - used
+    # One that an earlier download fetched stays in the manifest, or it would look like another checkpoint's.
+    skipped = {name for name in strays if not destination.path(repo.files[name]).exists()}
+    repo = replace(repo, files={name: file for name, file in repo.files.items() if name not in skipped})
 
-    destination = Destination(folder)
-    with writing_in(folder):
+    with writing_in(destination.folder):
         manifest = _survey(repo, destination, progress)
         wanted = [file for file in repo.files.values() if file.name not in manifest.checked]
         _resume_cut_shards(remote.shards, wanted, destination)
         remainder = sum(file.nbytes - _arrived(file, destination) for file in wanted)
-        require_space(folder, remainder, "choose another volume with `--to DIR`")
-        manifest.write(folder)
-        _remember(repo_id, folder)
+        require_space(destination.folder, remainder, "choose another volume with `--to DIR`")
+        manifest.write(destination.location)
+        _remember(repo, destination.folder)
         total = sum(file.nbytes for file in repo.files.values())
         _fetch_all(repo, wanted, destination, manifest, Job("Downloading", total, progress, done=total - remainder))
         manifest.finished = True
-        manifest.write(folder)
-    return folder
+        manifest.write(destination.location)
+    return destination.location
 
 
 def known_flaws(checkpoint: Checkpoint) -> list[str]:
@@ -64,27 +73,9 @@ def known_flaws(checkpoint: Checkpoint) -> list[str]:
     return flaws
 
 
-def _choose(repo_id: str, to: Path | None, revision: str | None) -> tuple[Repo, Path]:
-    """An earlier download is continued where it is, at its own revision, even if the repository has moved on."""
-    folder = to.expanduser().resolve() if to else locate.downloaded_folder(repo_id)
-    if folder is None:
-        if gone := locate.vanished_folder(repo_id):
-            log.warning("%s was downloaded to %s, which is not there. Starting again in the Hub cache.", repo_id, gone)
-        repo = list_repo(repo_id, revision or locate.AUDITED_REVISIONS.get(repo_id))
-        return repo, locate.cache_storage(repo_id) / "snapshots" / repo.revision
-    if cached := locate.snapshot_repo(folder):
-        if cached != repo_id:
-            raise DownloadError(f"{folder} holds {cached}. Name that repository, or choose another folder.")
-        repo = list_repo(repo_id, revision or folder.name)
-        return repo, folder.with_name(repo.revision)
-    manifest = read_manifest(folder)
-    earlier = manifest.revision if manifest and manifest.repo == repo_id else None
-    return list_repo(repo_id, revision or earlier or locate.AUDITED_REVISIONS.get(repo_id)), folder
-
-
 def _survey(repo: Repo, destination: Destination, progress: Progress) -> Manifest:
     """Find the files that are already right. Those that no earlier download vouches for are hashed."""
-    earlier = read_manifest(destination.folder) or Manifest("", "", {})
+    earlier = read_manifest(destination.location) or Manifest("", "", {})
     unknown, good = [], []
     for file in repo.files.values():
         destination.link_cached(file)
@@ -97,27 +88,29 @@ def _survey(repo: Repo, destination: Destination, progress: Progress) -> Manifes
     good += [file for file, matches in zip(unknown, matched, strict=True) if matches]
 
     checked = {file.name: destination.path(file).stat().st_mtime_ns for file in good}
-    is_ours = (earlier.repo, earlier.revision) == (repo.id, repo.revision)
+    is_ours = (earlier.repo, earlier.revision) == (repo.hub_id, repo.revision)
     if not is_ours and destination.blobs is None:
         _refuse_other_checkpoint(repo, destination.folder, checked)
-    return Manifest(repo.id, repo.revision, repo.files, checked, finished=is_ours and earlier.finished)
+    return Manifest(repo.hub_id, repo.revision, repo.files, checked, finished=is_ours and earlier.finished)
 
 
 def _refuse_other_checkpoint(repo: Repo, folder: Path, checked: dict[str, int]) -> None:
     """Containers all name their shards alike. Damage explains a few wrong hashes, but not another size."""
-    paths = [path for path in shard_paths(folder) if path.name != locate.OVERLAY_NAME or path.name in repo.files]
+    paths = [path for path in shard_paths(folder) if path.name != OVERLAY_NAME or path.name in repo.files]
+    if repo.build:  # Other builds may lie beside it.
+        paths = [folder / name for name in repo.files]
     others = [path.name for path in paths if path.name not in checked and _is_whole(path)]
     strangers = [name for name in others if name not in repo.files or size_of(folder / name) != repo.files[name].nbytes]
     if strangers or len(others) > sum(path.name in checked for path in paths):
         raise DownloadError(
-            f"{folder} holds another checkpoint: {(strangers or others)[0]} is not from {repo.id} at revision "
+            f"{folder} holds another checkpoint: {(strangers or others)[0]} is not from {repo.hub_id} at revision "
             f"{repo.revision[:7]}. Choose an empty folder with `--to DIR`, or move that file away."
         )
 
 
 def _is_whole(path: Path) -> bool:
     try:
-        read_shard(path)
+        read_header(path)
     except CheckpointError:
         return False
     return True
@@ -125,15 +118,20 @@ def _is_whole(path: Path) -> bool:
 
 def _resume_cut_shards(shards: Sequence[Shard], wanted: Sequence[File], destination: Destination) -> None:
     """A shard that another tool or a copy left unfinished becomes our partial file, if its header is the right one."""
-    headers = {shard.path.name: shard.header_sha256 for shard in shards}
+    headers = {shard.path.name: shard for shard in shards}
     for file in wanted:
         path = destination.path(file)
         source = destination.blobs / file.digest if destination.blobs and path.is_symlink() else path
-        if file.name in headers and _arrived(file, destination) < size_of(source) < file.nbytes:
-            start = next(chunks_of(source))
-            header = start[8 : 8 + int.from_bytes(start[:8], "little")]
-            if not source.is_symlink() and hashlib.sha256(header).hexdigest() == headers[file.name]:
-                source.replace(destination.partial(file))
+        is_cut = file.name in headers and _arrived(file, destination) < size_of(source) < file.nbytes
+        if is_cut and not source.is_symlink() and _starts_like(source, headers[file.name]):
+            source.replace(destination.partial(file))
+
+
+def _starts_like(path: Path, shard: Shard) -> bool:
+    try:
+        return hashlib.sha256(read_extent(shard.header._replace(path=str(path)))).hexdigest() == shard.header_sha256
+    except CheckpointError:
+        return False
 
 
 def _arrived(file: File, destination: Destination) -> int:
@@ -141,11 +139,11 @@ def _arrived(file: File, destination: Destination) -> int:
     return nbytes if nbytes <= file.nbytes else 0
 
 
-def _remember(repo_id: str, folder: Path) -> None:
+def _remember(repo: Repo, folder: Path) -> None:
     """Lets the Hub id find a folder outside the cache, so that no later command starts the download again."""
-    link = locate.download_link(repo_id)
+    link = locate.download_link(repo.hub_id)
     try:
-        if not folder.is_relative_to(locate.cache_storage(repo_id)):
+        if not folder.is_relative_to(locate.cache_storage(repo.id)):
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(folder)
@@ -164,13 +162,13 @@ def _fetch_all(repo: Repo, files: Sequence[File], destination: Destination, mani
             # A bad partial file or one bad transfer is mended by the second attempt, which starts from nothing.
             if not any(_fetch(repo, file, destination, job) for _ in range(2)):
                 return
-            if path.suffix != ".safetensors" and path.is_file():
+            if path.suffix in (".json", ".jinja") and path.is_file():
                 log.warning("%s differs from the repository's. The old one is now %s.bak.", path, file.name)
                 shutil.copyfile(path, f"{path}.bak")
             destination.publish(file)
         with manifest_lock:
             manifest.checked[file.name] = path.stat().st_mtime_ns
-            manifest.write(destination.folder)
+            manifest.write(destination.location)
 
     job.map(fetch, files, CONNECTIONS)
     if wrong := [file.name for file in files if file.name not in manifest.checked]:
@@ -188,7 +186,7 @@ def _fetch(repo: Repo, file: File, destination: Destination, job: Job) -> bool:
         for chunk in chunks_of(partial):
             hasher.update(chunk)
             job.advance(0)
-        for chunk in repo.stream(file.name, arrived, file.nbytes - arrived, job):
+        for chunk in repo.stream_to_end(file.name, arrived, job):
             out.write(chunk)
             hasher.update(chunk)
         out.flush()

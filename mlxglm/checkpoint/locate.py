@@ -1,45 +1,59 @@
-"""From what a user calls a model to the folder that holds it. Nothing here uses the network."""
+"""From what a user calls a model to its location: a folder, or a GGUF's first part. Nothing here uses the network."""
 
-import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
 
-from mlxglm.checkpoint.manifest import MANIFEST_NAME, read_manifest
-from mlxglm.checkpoint.shards import Tensor, read_tensor, shard_paths
+from mlxglm.checkpoint.formats import location_of
+from mlxglm.checkpoint.gguf.builds import gguf_files, is_gguf, match_builds, name_builds, part_paths
+from mlxglm.checkpoint.manifest import builds_with_manifests, manifest_path, read_manifest
+from mlxglm.checkpoint.shards import shard_paths
 from mlxglm.errors import CheckpointError
 
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+/-]+)?")
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
 RECOMMENDED_REPO = "mastouri/GLM-5.2-colibri-int4-g64-with-int8-mtp"
 AUDITED_REVISIONS = {RECOMMENDED_REPO: "fd9b461ac7cae4b921470d0db12230c6505bd03c"}
-OVERLAY_NAME = "out-idx-00000.safetensors"
+BUILD_DEPTH = 2  # folders between a repository's top and a build's parts, at most
 
 
 def is_hub_id(model: str) -> bool:
-    return HUB_ID.fullmatch(model) is not None and not Path(model).exists()
+    names_a_file = is_gguf(Path(model)) and ":" not in model
+    return HUB_ID.fullmatch(model) is not None and not names_a_file and not Path(model).exists()
+
+
+def split_model(hub_id: str) -> tuple[str, str | None]:
+    """The repository and the build."""
+    repo_id, _, build = hub_id.partition(":")
+    return repo_id, build or None
 
 
 def locate(model: str) -> Path:
-    """The folder of `model`: `demo`, a folder, or a Hub id whose download has finished."""
-    folder = find_folder(model)
-    if is_hub_id(model) and (manifest := read_manifest(folder)) and not manifest.finished:
-        raise CheckpointError(f"The download of {model} has not finished. Run `mlxglm download {model}` to resume it.")
-    return folder
+    """The location of `model`: `demo`, a folder, any part of a GGUF, or a Hub id whose download has finished."""
+    location = find_location(model)
+    if is_hub_id(model) and (manifest := read_manifest(location)) and not manifest.finished:
+        raise CheckpointError(
+            f"The download of {manifest.repo} has not finished. Run `mlxglm download {manifest.repo}` to resume it."
+        )
+    return location
 
 
-def find_folder(model: str) -> Path:
+def find_location(model: str) -> Path:
     """Like `locate`, but an unfinished download will do."""
     if model == DEMO:
         return DEMO_FOLDER
     if not is_hub_id(model):
-        if model and (folder := Path(model).expanduser()).is_dir():
-            return folder
-        raise CheckpointError(f"{model} is not a folder. Give a checkpoint's folder, a Hub id (owner/name) or `demo`.")
-    if found := downloaded_folder(model):
+        if model and ((path := Path(model).expanduser()).is_dir() or (is_gguf(path) and path.is_file())):
+            return location_of(path)
+        raise CheckpointError(
+            f"{model} is not a folder or a .gguf file that exists. Give a checkpoint's path, a Hub id (owner/name, or "
+            "owner/name:build) or `demo`."
+        )
+    repo_id, build = split_model(model)
+    if found := (None if build else downloaded_folder(repo_id)) or _downloaded_build(repo_id, build):
         return found
     if gone := vanished_folder(model):
         raise CheckpointError(
@@ -47,6 +61,49 @@ def find_folder(model: str) -> Path:
             f"path, or run `mlxglm download {model}`."
         )
     raise CheckpointError(f"{model} is not a folder and has not been downloaded. Run `mlxglm download {model}`.")
+
+
+def _downloaded_build(repo_id: str, wanted: str | None) -> Path | None:
+    builds = downloaded_builds(repo_id)
+    matches = match_builds(builds, wanted) if wanted else list(builds)
+    if len(matches) > 1:
+        choices = "".join(f"\n  {repo_id}:{name}" for name in matches)
+        raise CheckpointError(f"{len(matches)} builds of {repo_id} have been downloaded. Name one:{choices}")
+    return builds[matches[0]] if matches else None
+
+
+def downloaded_builds(repo_id: str) -> dict[str, Path]:
+    """The first part of the best copy of each: our latest finished download, else the one with most parts."""
+    ranked = []
+    for name, first in _copies_of_builds(repo_id):
+        manifest, parts = read_manifest(first), sum(part.exists() for part in part_paths(first))
+        finished_at = manifest_path(first).stat().st_mtime if manifest and manifest.finished and parts else 0
+        if parts or (manifest and not manifest.finished):
+            ranked.append((name, finished_at, parts, first))
+    return {name: first for name, _, _, first in sorted(ranked)}
+
+
+def _copies_of_builds(repo_id: str) -> Iterator[tuple[str, Path]]:
+    for link in _build_links(repo_id):
+        yield from ((name, first) for first, name in own_builds(link.resolve(), repo_id).items())
+    for snapshot in cache_storage(repo_id).glob("snapshots/*"):
+        folders = build_folders(snapshot)
+        found = name_builds(path.relative_to(snapshot) for folder in folders for path in gguf_files(folder))
+        names = {snapshot / first: name for name, first in found.items()}  # The Hub client's have no manifest.
+        for folder in folders:
+            names |= own_builds(folder, repo_id)
+        yield from ((name, first) for first, name in names.items())
+
+
+def own_builds(folder: Path, repo_id: str) -> dict[Path, str]:
+    """The first part and the name of each build of the repository that `download` put in the folder."""
+    manifests = {first: read_manifest(first) for first in builds_with_manifests(folder)}
+    ids = {first: split_model(manifest.repo) for first, manifest in manifests.items() if manifest}
+    return {first: build for first, (repo, build) in ids.items() if repo == repo_id and build}
+
+
+def build_folders(top: Path) -> list[Path]:
+    return [top, *(folder for depth in range(1, BUILD_DEPTH + 1) for folder in top.glob("[!.]*/" * depth))]
 
 
 def downloaded_folder(repo_id: str) -> Path | None:
@@ -59,24 +116,34 @@ def downloaded_folder(repo_id: str) -> Path | None:
         manifest, shards = read_manifest(folder), len(shard_paths(folder))
         # The folder that `--to` named may have been reused since. A snapshot's own path says what it holds.
         if manifest.repo == repo_id if manifest else shards and snapshot_repo(folder):
-            finished_at = (folder / MANIFEST_NAME).stat().st_mtime if manifest and manifest.finished and shards else 0
+            finished_at = manifest_path(folder).stat().st_mtime if manifest and manifest.finished and shards else 0
             ranked.append((finished_at, shards, folder.name == main_commit, folder))
     return max(ranked)[-1] if ranked else None
 
 
-def home_of(repo_id: str) -> Path:
-    """Where the repository is, or where `download` would put it."""
-    return downloaded_folder(repo_id) or cache_storage(repo_id)
+def home_of(hub_id: str) -> Path:
+    """Where the checkpoint is, or where `download` would put it."""
+    try:
+        return find_location(hub_id)
+    except CheckpointError:
+        return cache_storage(split_model(hub_id)[0])
 
 
-def vanished_folder(repo_id: str) -> Path | None:
+def vanished_folder(hub_id: str) -> Path | None:
+    repo_id, build = split_model(hub_id)
+    links = [link for link in _build_links(repo_id) if (build or "").lower() in link.name.partition(":")[2].lower()]
+    gone = (link for link in (download_link(hub_id), *links) if link.is_symlink() and not link.exists())
+    return next((link.readlink() for link in gone), None)
+
+
+def download_link(hub_id: str) -> Path:
+    """A symbolic link to the folder where `download --to` last put this repository, or this build of it."""
+    return platformdirs.user_data_path("mlxglm") / "downloads" / hub_id.replace("/", "--")
+
+
+def _build_links(repo_id: str) -> list[Path]:
     link = download_link(repo_id)
-    return link.readlink() if link.is_symlink() and not link.exists() else None
-
-
-def download_link(repo_id: str) -> Path:
-    """A symbolic link to where `download --to` last put this repository."""
-    return platformdirs.user_data_path("mlxglm") / "downloads" / repo_id.replace("/", "--")
+    return sorted(link.parent.glob(f"{link.name}:*"))
 
 
 def cache_storage(repo_id: str) -> Path:
@@ -94,10 +161,6 @@ def snapshot_repo(folder: Path) -> str | None:
     return None
 
 
-def overlay_folder(identifying: Mapping[str, Tensor]) -> Path:
-    """Where an indexer overlay goes when it cannot go beside its checkpoint.
-
-    The identifying tensors are never quantized, so they name the trained model whatever its encoding or location.
-    """
-    digest = hashlib.sha256(b"".join(read_tensor(tensor).astype("<f4").tobytes() for tensor in identifying.values()))
-    return platformdirs.user_data_path("mlxglm") / "overlays" / digest.hexdigest()[:32]
+def snapshot_of(folder: Path) -> Path | None:
+    """The snapshot that `folder` is, or that holds it as a build's folder."""
+    return next((f for f in (folder, *folder.resolve().parents[:BUILD_DEPTH]) if snapshot_repo(f)), None)

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxglm.checkpoint.disk import chunks_of, replacing, size_of
+from mlxglm.checkpoint.formats import holds_gguf
 from mlxglm.checkpoint.job import Job
 from mlxglm.errors import CheckpointError
 
 MANIFEST_NAME = ".mlxglm-download.json"
+BUILD_MANIFEST = ".mlxglm-download-{}.json"  # with the name of the first part
 MANIFEST_VERSION = 1
 DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # The files that make up a checkpoint. Such a name cannot lead out of its folder, nor clash with our hidden files.
-FILE_NAME = re.compile(r"\w[\w.-]*\.(safetensors|json|jinja)")
+FILE_NAME = re.compile(r"\w[\w.+-]*\.(safetensors|json|jinja|(?i:gguf))")
 
 
 class File(NamedTuple):
@@ -39,7 +41,7 @@ class File(NamedTuple):
 
 @dataclass
 class Manifest:
-    repo: str
+    repo: str  # OWNER/NAME, or OWNER/NAME:BUILD
     revision: str
     files: dict[str, File]
     checked: dict[str, int] = field(default_factory=dict)  # name -> modification time in ns when its hash matched
@@ -51,18 +53,31 @@ class Manifest:
         stat = path.stat()
         return (stat.st_size, stat.st_mtime_ns) == (file.nbytes, self.checked.get(file.name))
 
-    def write(self, folder: Path) -> None:
+    def write(self, location: Path) -> None:
         files = {name: {"size": nbytes, "digest": digest} for name, nbytes, digest in self.files.values()}
-        with replacing(folder / MANIFEST_NAME) as out:
+        with replacing(manifest_path(location)) as out:
             out.write(json.dumps({"version": MANIFEST_VERSION, **vars(self), "files": files}, indent=1).encode())
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def manifest_path(location: Path) -> Path:
+    """Builds may share a folder, so each GGUF has its own."""
+    return (
+        location.with_name(BUILD_MANIFEST.format(location.name)) if holds_gguf(location) else location / MANIFEST_NAME
+    )
+
+
+def builds_with_manifests(folder: Path) -> list[Path]:
+    """Their first parts, which may not have arrived yet."""
+    prefix, suffix = BUILD_MANIFEST.split("{}")
+    return [folder / path.name[len(prefix) : -len(suffix)] for path in folder.glob(BUILD_MANIFEST.format("?*"))]
+
+
+def read_manifest(location: Path) -> Manifest | None:
     """None if it is absent or damaged: a download rebuilds it by hashing the files."""
     try:
-        raw = json.loads((folder / MANIFEST_NAME).read_bytes())
+        raw = json.loads(manifest_path(location).read_bytes())
         if raw["version"] > MANIFEST_VERSION:
-            raise CheckpointError(f"A newer mlxglm wrote {folder / MANIFEST_NAME}. Upgrade mlxglm.")
+            raise CheckpointError(f"A newer mlxglm wrote {manifest_path(location)}. Upgrade mlxglm.")
         files = {name: File(name, int(entry["size"]), entry["digest"]) for name, entry in raw["files"].items()}
         if all(FILE_NAME.fullmatch(name) and DIGEST.fullmatch(digest) for name, _, digest in files.values()):
             return Manifest(str(raw["repo"]), str(raw["revision"]), files, dict(raw["checked"]), raw["finished"])

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from mlxglm.checkpoint.shards import Extent, Tensor, build
-from mlxglm.encodings import KINDS, Encoding
+from mlxglm.encodings import KINDS, Encoding, Kind
 from mlxglm.encodings.ggml import e8
 from mlxglm.encodings.grouped import AFFINE, FLOATS, INT4, INT8
 from mlxglm.errors import CheckpointError
@@ -27,13 +27,14 @@ class Matrix(NamedTuple):
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
-    def take_rows(self, first: int, count: int) -> "Matrix":
+    def split(self, count: int) -> list["Matrix"]:
+        """Into that many equal runs of rows."""
         rows, cols, encoding, whole = self
-        parts = [
-            build(Extent, (path, offset + first * (nbytes // rows), count * (nbytes // rows)))
+        runs = [
+            [build(Extent, (path, start, nbytes // count)) for start in range(offset, offset + nbytes, nbytes // count)]
             for path, offset, nbytes in whole
         ]
-        return build(Matrix, (count, cols, encoding, tuple(parts)))
+        return [build(Matrix, (rows // count, cols, encoding, parts)) for parts in zip(*runs, strict=True)]
 
     @property
     def is_per_row_int4(self) -> bool:
@@ -62,7 +63,7 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
         scales, biases = (tensors[name.removesuffix("weight") + part] for part in ("scales", "biases"))
         parts = (weights.extent, scales.extent, biases.extent)
         encoding = _affine(rows, cols, weights, scales, biases)
-    elif (kind := KINDS.get(weights.dtype)) and prod(weights.shape) == rows * cols and cols % kind.columns == 0:
+    elif (kind := KINDS.get(weights.dtype)) and _fills(kind, weights, rows, cols):
         encoding = Encoding(kind)
     elif weights.dtype == "F8_E4M3":
         raise CheckpointError(
@@ -74,9 +75,22 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
     if isinstance(encoding, str):
         raise CheckpointError(
             f"{name} [{rows}, {cols}] in {weights.extent.path} has {encoding}, which mlxglm cannot run. "
-            f"Check that config.json belongs to these shards. {USE_RECOMMENDED}"
+            f"{mismatch_cure(weights)} {USE_RECOMMENDED}"
         )
     return build(Matrix, (rows, cols, encoding, parts))
+
+
+def mismatch_cure(tensor: Tensor) -> str:
+    if tensor.extent.path.endswith(".safetensors"):
+        return "Check that config.json belongs to these shards."
+    return "Check that all the parts are from one build."
+
+
+def _fills(kind: Kind, weights: Tensor, rows: int, cols: int) -> bool:
+    """Whether the tensor is that matrix, in a kind that needs no other tensor."""
+    if kind.group_tensors or cols % kind.columns or (kind.is_block_quantized and weights.shape[-1:] != (cols,)):
+        return False
+    return weights.extent.nbytes == rows * Encoding(kind).row_bytes(cols)
 
 
 @cache

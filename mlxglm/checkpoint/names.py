@@ -1,5 +1,7 @@
 """The tensors that a config calls for, by name, with their logical shapes. A matrix is `[rows, cols]`, `y = W x`."""
 
+from collections.abc import Container
+
 from mlxglm.checkpoint.config import Config
 
 Shapes = dict[str, tuple[int, ...]]
@@ -7,6 +9,7 @@ Shapes = dict[str, tuple[int, ...]]
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
+OMLX_MTP = "mtp.0."  # where oMLX keeps the MTP layer
 
 
 def layer_prefix(layer: int) -> str:
@@ -56,6 +59,26 @@ def identifying(c: Config) -> tuple[str, ...]:
     """Small tensors that converters leave in floating point. Their values tell one trained model from another."""
     router = f"{layer_prefix(c.sparse_layers[-1])}mlp.gate."
     return FINAL_NORM, f"{router}weight", f"{router}e_score_correction_bias"
+
+
+def from_omlx(c: Config, name: str) -> str:
+    if not name.startswith(OMLX_MTP):
+        return name
+    own = name.removeprefix(OMLX_MTP)
+    return layer_prefix(c.layers) + (f"shared_head.{own}" if own.startswith("norm.") else own.removeprefix("block."))
+
+
+def is_whole_mtp(c: Config, present: Container[str]) -> bool:
+    """Judged by the names alone, in any layout."""
+    at = f"{layer_prefix(c.layers)}mlp."
+    halves = all(f"{layer_prefix(c.layers)}self_attn.{half}.weight" in present for half in ("embed_q", "unembed_out"))
+    ways = (
+        [f"{at}switch_mlp.{matrix}_proj.weight" for matrix in ("gate_up", "down")],
+        mlp_shapes(f"{at}switch_mlp.", 0, 0),
+        [name for expert in range(c.experts) for name in expert_shapes(c, c.layers, expert)],
+    )
+    unrouted = all(name in present or (halves and "kv_b_proj" in name) for name in mtp_shapes(c))
+    return unrouted and any(all(name in present for name in way) for way in ways)
 
 
 def is_router(name: str) -> bool:

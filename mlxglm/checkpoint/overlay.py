@@ -12,13 +12,21 @@ import numpy as np
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config, parse_config, read_json_object
 from mlxglm.checkpoint.disk import writing_in
+from mlxglm.checkpoint.formats import holds_gguf, open_checkpoint
 from mlxglm.checkpoint.hub import Repo, list_repo
-from mlxglm.checkpoint.index import Checkpoint, holds_indexer, identifying_tensors, merge_tensors, open_checkpoint
 from mlxglm.checkpoint.job import Job, Progress, quiet
-from mlxglm.checkpoint.locate import OVERLAY_NAME, overlay_folder, snapshot_repo
+from mlxglm.checkpoint.locate import snapshot_repo
 from mlxglm.checkpoint.quantize import Reader, plan_recipes
 from mlxglm.checkpoint.remote import CONNECTIONS, remote_shards
+from mlxglm.checkpoint.safetensors_folder import (
+    assemble_folder,
+    holds_indexer,
+    identifying_tensors,
+    merge_tensors,
+    overlay_folder,
+)
 from mlxglm.checkpoint.shards import Extent, Tensor, read_shard, read_tensor, shard_paths
+from mlxglm.checkpoint.strays import OVERLAY_NAME, read_shards
 from mlxglm.checkpoint.writer import DIGEST_KEY, digest_matches, write_shard
 from mlxglm.encodings.grouped import FLOATS
 from mlxglm.errors import CheckpointError
@@ -27,18 +35,24 @@ OFFICIAL_REPO = "zai-org/GLM-5.2-FP8"
 
 
 class OtherModelError(CheckpointError):
-    """The checkpoint has GLM-5.2's architecture but other weights, so trying again cannot help."""
+    """The checkpoint has GLM-5.2's architecture, but other weights or another format, so trying again cannot help."""
 
 
 def add_overlay(folder: Path, progress: Progress = quiet) -> Path | None:
     """The overlay's path, or None if the checkpoint already has a sound indexer. A damaged overlay is replaced."""
+    if holds_gguf(folder):
+        if open_checkpoint(folder).has_indexer:
+            return None
+        raise OtherModelError(
+            f"{folder} has no indexer, and none can be added to a GGUF. The published builds have it."
+        )
     raw_config = read_json_object(folder / "config.json")
     config = parse_config(raw_config, str(folder / "config.json"))
-    shards = [read_shard(path) for path in shard_paths(folder) if path.name != OVERLAY_NAME]
+    shards = read_shards(config, folder, [path for path in shard_paths(folder) if path.name != OVERLAY_NAME])
     if holds_indexer(config, shards):
         open_checkpoint(folder)  # Refuses an indexer that is there only in part.
         return None
-    Checkpoint(folder, raw_config, shards)  # Refuses an incomplete checkpoint.
+    assemble_folder(folder, raw_config, shards)  # Refuses an incomplete checkpoint.
 
     identifying = identifying_tensors(config, shards)
     beside, apart = folder / OVERLAY_NAME, overlay_folder(identifying) / OVERLAY_NAME

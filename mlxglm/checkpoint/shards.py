@@ -56,10 +56,13 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """A safetensors file, or a part of a GGUF."""
+
     path: Path
     nbytes: int
     tensors: dict[str, Tensor]
-    metadata: dict[str, str]
+    metadata: dict[str, Any]
+    header: Extent
     header_sha256: str
 
 
@@ -110,7 +113,7 @@ def parse_shard(path: Path, header: bytes, file_bytes: int) -> Shard:
         raise CheckpointError(
             f"{path} has mlxglm's format {version}, and this release reads {VERSION}. Upgrade mlxglm."
         )
-    return Shard(path, file_bytes, tensors, metadata, hashlib.sha256(header).hexdigest())
+    return Shard(path, file_bytes, tensors, metadata, Extent(where, 8, len(header)), hashlib.sha256(header).hexdigest())
 
 
 def read_shard(path: Path) -> Shard:

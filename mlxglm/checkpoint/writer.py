@@ -63,7 +63,7 @@ def digest_matches(shard: Shard, job: Job) -> bool:
     for chunk in chunks_of(shard.path, min((t.extent.offset for t in shard.tensors.values()), default=shard.nbytes)):
         hasher.update(chunk)
         job.advance(len(chunk))
-    return hasher.hexdigest() == shard.metadata[DIGEST_KEY]
+    return bool(hasher.hexdigest() == shard.metadata[DIGEST_KEY])
 
 
 def _bands(recipe: Recipe) -> list[range]:

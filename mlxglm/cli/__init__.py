@@ -49,7 +49,8 @@ def _describe(
 ) -> None:
     """Run GLM-5.2 on a Mac far smaller than the model.
 
-    MODEL is a checkpoint's folder, a Hub id, or `demo`, a tiny test model. Start with `mlxglm fit`.
+    MODEL is a checkpoint's folder, a .gguf file, a Hub id (OWNER/NAME or OWNER/NAME:BUILD), or `demo`, a tiny test
+    model. Start with `mlxglm fit`.
     """
 
 

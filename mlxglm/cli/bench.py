@@ -64,11 +64,11 @@ def _measure(launch: Launch, prompt_tokens: int, decode_tokens: int) -> dict[str
 
     needed = prompt_tokens + decode_tokens + SPLIT_TOKENS
     Awake().set(working=True)
-    loaded = load_model(launch.folder, launch.settings)
+    loaded = load_model(launch.location, launch.settings)
     if needed > loaded.plan.context_length:
         raise SettingsError(f"The run needs a context of {needed}. Raise --context-length, or ask for fewer tokens.")
     try:
-        disks = [measure_disk(folder, seconds=2) for folder in (launch.folder, *launch.settings.mirrors)]
+        disks = [measure_disk(folder, seconds=2) for folder in (launch.location, *launch.settings.mirrors)]
     except OSError as error:
         raise SettingsError(f"Could not measure the disk: {error.strerror}. Use a copy in a writable folder.") from None
     model, tokens = loaded.model, list(islice(cycle(launch.tokenizer.encode(TEXT)), needed))

@@ -28,15 +28,15 @@ def doctor(
     max_tokens: flags.MaxTokens = None,
 ) -> None:
     """Check the install, the kernels and the disk. Paste the output into a bug report. Exits 1 if a check fails."""
-    from mlxglm.checkpoint.index import open_checkpoint
+    from mlxglm.checkpoint.formats import open_checkpoint
     from mlxglm.checkpoint.locate import DEMO, RECOMMENDED_REPO, home_of
 
     launch, healthy = prepare(model or DEMO, values), True
-    checkpoint = open_checkpoint(launch.folder)
+    checkpoint = open_checkpoint(launch.location)
     sections = (
         _versions(),
         _kernels(launch.settings.backend, checkpoint, every_kind=model is None),
-        _disks([launch.folder if model else home_of(RECOMMENDED_REPO), *launch.settings.mirrors]),
+        _disks([launch.location if model else home_of(RECOMMENDED_REPO), *launch.settings.mirrors]),
         _known_answer(launch, checkpoint),
     )
     for subject, result, good in (finding for section in sections for finding in section):

@@ -17,7 +17,8 @@ LINE_SECONDS = 30
 
 def download(
     repo: Annotated[
-        str | None, typer.Argument(metavar="[REPO]", help="A Hub id. Default: the recommended checkpoint, 429 GB.")
+        str | None,
+        typer.Argument(metavar="[REPO]", help="OWNER/NAME, or OWNER/NAME:BUILD for a GGUF. Default: g64, 429 GB."),
     ] = None,
     to: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder to use instead of the Hub cache.")] = None,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of the repository.")] = None,
@@ -27,6 +28,7 @@ def download(
 ) -> None:
     """Fetch a checkpoint and its sparse-attention indexer. Run it again to resume or repair."""
     from mlxglm.checkpoint import download as checkpoints
+    from mlxglm.checkpoint.formats import folder_of
     from mlxglm.checkpoint.locate import RECOMMENDED_REPO, locate
     from mlxglm.checkpoint.overlay import OtherModelError
     from mlxglm.errors import MlxglmError, SettingsError
@@ -38,7 +40,7 @@ def download(
         return
     with byte_progress() as progress:
         folder = checkpoints.download(RECOMMENDED_REPO if repo is None else repo, to, revision, progress)
-    typer.echo(f"The checkpoint is complete and verified in {folder}")
+    typer.echo(f"The checkpoint is complete and verified in {folder_of(folder)}")
     try:
         _add_indexer(folder)
     except MlxglmError as error:

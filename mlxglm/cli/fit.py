@@ -28,7 +28,7 @@ def fit(
     values: flags.Values,
     caching: flags.Values,
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Default: the recommended checkpoint, planned offline.")
+        str | None, typer.Argument(metavar="[MODEL]", help="Default: g64 and the other published builds, offline.")
     ] = None,
     ram: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for an idle Mac with this much memory.")] = None,
     skus: Annotated[bool, typer.Option("--skus", help="Also tabulate Macs from 16 to 512 GB.")] = False,
@@ -42,7 +42,7 @@ def fit(
 ) -> None:
     """Say whether a model fits in memory, and forecast its speed, before you download it. Exits 1 if it does not."""
     gc.disable()  # The index is a million small objects without cycles, and the process ends soon.
-    from mlxglm.cli import fit_report
+    from mlxglm.cli import fit_builds, fit_report
     from mlxglm.plan.machine import mac_with, this_machine
 
     settings = Settings(**values, **caching, macs=macs)
@@ -60,17 +60,21 @@ def fit(
     if skus:
         automatic = replace(settings, memory_budget=None)
         others = [fit_report.assess(footprint, mac_with(gib * GIB), automatic, drives) for gib in MAC_MEMORY_GIB]
+    choices = fit_builds.assess_builds(machine, settings, drives) if model is None else []
     if as_json:
-        typer.echo(json.dumps(fit_report.as_json(name, footprint, drives, outlook, others), indent=2))
+        result = fit_report.as_json(name, footprint, drives, outlook, others)
+        typer.echo(json.dumps(result | ({"builds": fit_builds.as_json(choices)} if choices else {}), indent=2))
     else:
         fit_report.show(name, footprint, drives, outlook, others)
+        if choices:
+            fit_builds.show(choices)
     raise typer.Exit(0 if outlook.plan.fits else 1)
 
 
 def _find(model: str | None) -> tuple[str, "Footprint", Path]:
-    """A name for the model, its sizes, and the folder where it is or would be."""
+    """A name for the model, its sizes, and the place where it is or would be."""
     from mlxglm.checkpoint import locate
-    from mlxglm.checkpoint.index import open_checkpoint
+    from mlxglm.checkpoint.formats import open_checkpoint
     from mlxglm.errors import CheckpointError
     from mlxglm.plan.footprint import measure_footprint, recommended_footprint
 
@@ -85,7 +89,9 @@ def _find(model: str | None) -> tuple[str, "Footprint", Path]:
         from mlxglm.checkpoint.remote import remote_checkpoint
 
         footprint, recommended = measure_footprint(remote_checkpoint(model)), recommended_footprint()
-        if footprint.config == recommended.config:  # `download` adds the indexer, so plan for it.
+        if (
+            footprint.config == recommended.config and not locate.split_model(model)[1]
+        ):  # `download` adds the indexer, so plan for it.
             footprint = replace(footprint, indexer_bytes=footprint.indexer_bytes or recommended.indexer_bytes)
         return model, footprint, locate.home_of(model)
     return "demo, a tiny test model" if model == locate.DEMO else model, measure_footprint(checkpoint), folder

@@ -60,11 +60,11 @@ def as_json(
         "indexer_bytes": footprint.indexer_bytes,
         "embedding_bytes": footprint.embedding_bytes,
     }
-    result = {"model": name, **_outlook_json(outlook), "checkpoint": sizes, "ssd_gbps": [r / 1e9 for r in drives.rates]}
-    return result | ({"skus": [_outlook_json(other) for other in others]} if others else {})
+    result = {"model": name, **outlook_json(outlook), "checkpoint": sizes, "ssd_gbps": [r / 1e9 for r in drives.rates]}
+    return result | ({"skus": [outlook_json(other) for other in others]} if others else {})
 
 
-def _outlook_json(outlook: Outlook) -> dict[str, Any]:
+def outlook_json(outlook: Outlook) -> dict[str, Any]:
     plan, forecast = outlook.plan, outlook.forecast
     fields = ("fits", "problem", "cures", "limit_bytes", "planned_bytes", "items", "expert_slots", "working_slots")
     return {
@@ -100,7 +100,7 @@ def show(name: str, footprint: Footprint, drives: Drives, outlook: Outlook, othe
         )
         console.print(f"\nForecast, not a measurement, for {disks}{several}:")
         hits = f"{forecast.hit_rate.low:.0%} to {forecast.hit_rate.high:.0%} of experts cached"
-        console.print(f"  {'Decoding':<38}{_speed(forecast)} tok/s ({hits})")
+        console.print(f"  {'Decoding':<38}{format_speed(forecast)} tok/s ({hits})")
         for tokens, seconds in forecast.first_token_seconds.items():
             console.print(f"  {f'First token of a {tokens:,}-token prompt':<38}{_durations(seconds)}")
         if forecast.tokens_a_second.high < 1:
@@ -136,7 +136,7 @@ def _notes(footprint: Footprint, outlook: Outlook) -> list[str]:
             f"`sudo sysctl iogpu.wired_limit_mb={outlook.plan.limit_bytes >> 20}` raises that until the next restart."
         )
     if not footprint.indexer_bytes:
-        notes.append("There are no indexer weights in this plan. `mlxglm download` adds them to GLM-5.2 (0.2 GB).")
+        notes.append("There are no indexer weights in this plan. `mlxglm download` adds them to a container (0.2 GB).")
     if footprint.mtp_is_broken:
         notes.append("This checkpoint's MTP layer is the broken int4 one, and is not used.")
     return notes
@@ -149,13 +149,13 @@ def _sku_table(outlooks: Sequence[Outlook]) -> Table:
         memory = f"{machine.ram_bytes // GIB} GB"
         if forecast:
             first_token = _durations(forecast.first_token_seconds[tokens])
-            table.add_row(memory, "yes", f"{slots:,}", f"{plan.context_length:,}", _speed(forecast), first_token)
+            table.add_row(memory, "yes", f"{slots:,}", f"{plan.context_length:,}", format_speed(forecast), first_token)
         else:
             table.add_row(memory, "no")
     return table
 
 
-def _speed(forecast: Forecast) -> str:
+def format_speed(forecast: Forecast) -> str:
     return " to ".join(f"{speed:.2f}" if speed < 10 else f"{speed:,.0f}" for speed in forecast.tokens_a_second)
 
 

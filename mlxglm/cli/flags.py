@@ -13,7 +13,9 @@ from mlxglm.plan.settings import parse_size, parse_switch
 
 Values = dict[str, Any]
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, a Hub id, or `demo`, a tiny test model.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file, OWNER/NAME[:BUILD], or the tiny `demo`.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 MaxTokens = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The longest reply. Default: to the end of the context.")

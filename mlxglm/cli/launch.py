@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Launch(NamedTuple):
     """A model that has been found, and not yet loaded."""
 
-    folder: Path
+    location: Path
     settings: Settings
     tokenizer: "ChatTokenizer"
 
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
         from mlxglm.engine.engine import Engine
 
         log.info(
-            "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.folder == DEMO_FOLDER else self.folder
+            "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.location == DEMO_FOLDER else self.location
         )
         engine = Engine(*self)
         plan = engine.plan
@@ -50,21 +50,21 @@ class Launch(NamedTuple):
 def prepare(model: str, values: Values, chat_template: Path | None = None) -> Launch:
     """`mlx.launch` starts the same command on every Mac, so on any rank but 0 this becomes a worker, and exits."""
     from mlxglm.chat import ChatTokenizer
-    from mlxglm.checkpoint.config import parse_config, read_json_object
+    from mlxglm.checkpoint.formats import read_config
     from mlxglm.checkpoint.locate import locate
 
     rank, macs = place_in_ring()
-    settings, folder = Settings(**values, macs=macs), locate(model)
+    settings, location = Settings(**values, macs=macs), locate(model)
     if rank:
         from mlxglm.engine.awake import Awake
         from mlxglm.loading.build import run_worker
 
         Awake().set(working=True)
-        run_worker(folder, settings)
+        run_worker(location, settings)
         raise typer.Exit
     # First, so that a wrong folder is not reported as a missing tokenizer.
-    parse_config(read_json_object(folder / "config.json"), str(folder / "config.json"))
-    return Launch(folder, settings, ChatTokenizer(folder, chat_template))
+    read_config(location)
+    return Launch(location, settings, ChatTokenizer(location, chat_template))
 
 
 def place_in_ring() -> tuple[int, int]:

@@ -7,21 +7,23 @@ import typer
 
 def verify(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder, a downloaded Hub id, or `demo` (a tiny test model).")
+        str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file, a downloaded Hub id, or `demo`.")
     ],
     hashes: Annotated[bool, typer.Option("--hashes", help="Also check every byte against its recorded hash.")] = False,
 ) -> None:
     """Check that a checkpoint is whole, and name the files to fetch again if it is not."""
     from mlxglm.checkpoint import verify as checkpoints
     from mlxglm.checkpoint.disk import size_text
-    from mlxglm.checkpoint.locate import find_folder
+    from mlxglm.checkpoint.locate import find_location
     from mlxglm.cli.download import byte_progress
 
-    folder = find_folder(model)
+    location = find_location(model)
     with byte_progress() as progress:
-        checkpoint, hashed = checkpoints.verify(folder, hashes=hashes, progress=progress)
+        checkpoint, hashed = checkpoints.verify(location, hashes=hashes, progress=progress)
     size = size_text(sum(shard.nbytes for shard in checkpoint.shards))
-    typer.echo(f"{folder} is complete: {len(checkpoint.tensors):,} tensors in {len(checkpoint.shards)} shards, {size}.")
+    typer.echo(
+        f"{location} is complete: {len(checkpoint.tensors):,} tensors in {len(checkpoint.shards)} shards, {size}."
+    )
     mtp = "int4, so almost no draft is accepted" if checkpoint.mtp_is_broken else "present"
     typer.echo(f"MTP layer: {mtp if checkpoint.has_mtp else 'absent'}")
     typer.echo(f"Indexer: {'present' if checkpoint.has_indexer else 'absent; see `mlxglm download --indexer`'}")

@@ -3,16 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from mlxglm.checkpoint.config import read_json_object
+from mlxglm.checkpoint.formats import read_sampling
 from mlxglm.engine.request import Sampling
 from mlxglm.errors import CheckpointError
 
 _LIMITS = {"temperature": 2, "top_p": 1, "min_p": 1, "top_k": 1 << 30}
 
 
-def default_sampling(folder: Path) -> Sampling:
-    path = folder / "generation_config.json"
-    raw = read_json_object(path) if path.exists() else {}
+def default_sampling(location: Path) -> Sampling:
+    raw, path = read_sampling(location)
     values: dict[str, Any] = {name: raw[name] for name in _LIMITS if raw.get(name) is not None}
     for name, value in values.items():
         if type(value) not in ((int,) if name == "top_k" else (int, float)) or not 0 <= value <= _LIMITS[name]:

@@ -32,9 +32,9 @@ IDLE_POLL_SECONDS = 0.5
 class Engine:
     """Any thread may call any method."""
 
-    def __init__(self, folder: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
+    def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
         """Returns when the model is loaded."""
-        self.sampling = default_sampling(folder)
+        self.sampling = default_sampling(location)
         self.failure: Exception | None = None  # once set, the engine can never serve again
         self._capacity = settings.batch + settings.max_queue
         self._jobs: dict[int, Job] = {}  # queued and running, in order of arrival
@@ -45,7 +45,7 @@ class Engine:
         sys.setswitchinterval(0.0002)
 
         loading: Future[tuple[Loaded, Scheduler]] = Future()
-        arguments = folder, settings, tokenizer.size, loading
+        arguments = location, settings, tokenizer.size, loading
         self._thread = threading.Thread(target=self._main, args=arguments, name="mlxglm-engine", daemon=True)
         self._thread.start()
         loaded, scheduler = loading.result()
@@ -122,10 +122,10 @@ class Engine:
                 raise RequestError(f"Token ids must be from 0 to {self._vocab - 1}.", name)
 
     def _main(
-        self, folder: Path, settings: Settings, token_count: int, loading: "Future[tuple[Loaded, Scheduler]]"
+        self, location: Path, settings: Settings, token_count: int, loading: "Future[tuple[Loaded, Scheduler]]"
     ) -> None:
         try:
-            loaded = load_model(folder, settings)
+            loaded = load_model(location, settings)
             scheduler = Scheduler(loaded, settings, min(token_count, loaded.model.config.vocab), self._finish)
         except BaseException as error:
             loading.set_exception(error)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from mlxglm.checkpoint.formats import read_header
+from mlxglm.checkpoint.gguf.builds import is_gguf
 from mlxglm.checkpoint.index import Checkpoint, shard_fingerprint
-from mlxglm.checkpoint.shards import read_shard
 from mlxglm.checkpoint.uncached import open_uncached
 from mlxglm.errors import CheckpointError
 
@@ -71,12 +72,14 @@ def open_drives(checkpoint: Checkpoint, mirrors: Sequence[Path]) -> list[Drive]:
 
 
 def _open_mirror(checkpoint: Checkpoint, folder: Path) -> Drive:
+    """A GGUF's parts may also lie in their build's folder inside the mirror, as `download --to` leaves them."""
     paths = {}
     for shard in checkpoint.shards:
-        copy = folder / shard.path.name
-        if not copy.exists():
+        places = [folder, folder / checkpoint.folder.absolute().name] if is_gguf(shard.path) else [folder]
+        copy = next((place / shard.path.name for place in places if (place / shard.path.name).exists()), None)
+        if copy is None:
             continue
-        if shard_fingerprint(read_shard(copy)) != shard_fingerprint(shard):
+        if shard_fingerprint(read_header(copy)) != shard_fingerprint(shard):
             raise CheckpointError(f"{copy} differs from {shard.path}. Copy it again, or take it out of the mirror.")
         paths[str(shard.path)] = str(copy)
     if not paths:

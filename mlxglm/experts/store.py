@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -15,13 +16,26 @@ from mlxglm.experts.reader import Load, Reader
 from mlxglm.experts.slab import Slot, allocate_slots
 from mlxglm.experts.work import Counters, Outputs, Round
 from mlxglm.ops.protocol import Mlp, Ops, Task
+from mlxglm.plan.slots import divide_slots, slot_sizes
 
 # With this many choices for each expert of a layer, nearly all are needed, so reading can start before the router.
 READ_AHEAD_CHOICES = 32
 
 
+class SizeClass(NamedTuple):
+    """The slots of one size, and the policy that shares them among the layers whose experts have that size."""
+
+    slot_bytes: int
+    policy: Policy
+    free: list[Slot]
+    ready: dict[int, Slot]  # by the policy's key
+
+
 class ExpertStore:
-    """Between visits each slot is either free or ready. Only the thread that made the store may use it."""
+    """Between visits each slot is either free or ready. Only the thread that made the store may use it.
+
+    The working slots have the largest size. A smaller expert may pass through one, but never stays in it.
+    """
 
     def __init__(
         self,
@@ -34,17 +48,30 @@ class ExpertStore:
         owns: Callable[[int, int], bool] = lambda layer, expert: True,
     ) -> None:
         self.config, self.layouts, self.reader, self.ops, self.owns = config, layouts, reader, ops, owns
-        self.policy: Policy = DecayedCounts(max(layouts) + 1, config.experts, cache_slots)
-        slot_bytes = max(layout.nbytes for layer in layouts.values() for layout in layer)
-        self.free = allocate_slots(cache_slots + working_slots, slot_bytes)
-        self.ready: dict[int, Slot] = {}  # by the policy's key
+        self.experts = max(map(len, layouts.values()))  # in a layer
+        sizes = slot_sizes(layouts)
+        largest = max(sizes.values())
+        self.classes = {
+            size: SizeClass(
+                size,
+                DecayedCounts(max(layouts) + 1, self.experts, count),
+                allocate_slots(count + working_slots * (size == largest), size),
+                {},
+            )
+            for size, count in divide_slots(tuple(sizes.values()), cache_slots).items()
+        }
+        self.class_of = {layer: self.classes[size] for layer, size in sizes.items()}
+        self.largest = self.classes[largest]
         self.counters = Counters()
+
+    def give_back(self, slot: Slot) -> None:
+        self.classes[len(slot.memory)].free.append(slot)
 
     @contextmanager
     def visit(self, layer: int, tokens: int) -> Iterator["LayerVisit"]:
         visit = LayerVisit(self, layer)
         try:
-            if tokens * self.config.experts_per_token >= READ_AHEAD_CHOICES * self.config.experts:
+            if tokens * self.config.experts_per_token >= READ_AHEAD_CHOICES * self.experts:
                 visit.read_ahead()
             yield visit
         except BaseException:
@@ -59,7 +86,8 @@ class LayerVisit:
 
     def __init__(self, store: ExpertStore, layer: int) -> None:
         self._store, self._layer = store, layer
-        self._first_key = layer * store.config.experts
+        self._first_key = layer * store.experts
+        self._own = store.class_of[layer]
         self._layouts = store.layouts[layer]
         self._rows_left: dict[int, int] = {}  # expert -> its rows not yet computed
         self._waiting: deque[int] = deque()  # for a free slot; ascending, so the earliest round never starves
@@ -71,14 +99,14 @@ class LayerVisit:
         store = self._store
         self._waiting.extend(
             expert
-            for expert in range(store.config.experts)
-            if self._first_key + expert not in store.ready and store.owns(self._layer, expert)
+            for expert in range(len(self._layouts))
+            if self._first_key + expert not in self._own.ready and store.owns(self._layer, expert)
         )
         self._start_reads()
         self._waiting.clear()
 
     def compute(self, x: mx.array, rounds: list[Round]) -> Iterator[Outputs]:
-        store, rows_left = self._store, self._rows_left
+        store, own, rows_left = self._store, self._own, self._rows_left
         for assignments in rounds:
             for expert, pairs in assignments:
                 rows_left[expert] = rows_left.get(expert, 0) + len(pairs)
@@ -86,34 +114,35 @@ class LayerVisit:
         for load, (expert, _) in self._loading.items():
             load.cancelled = expert not in rows_left
         for expert in rows_left:
-            if slot := store.ready.pop(self._first_key + expert, None):
+            if slot := own.ready.pop(self._first_key + expert, None):
                 self._in_use[expert] = slot
             elif expert not in started:
                 self._waiting.append(expert)
         store.counters.hits += len(self._in_use)
         store.counters.misses += len(rows_left) - len(self._in_use)
-        self._start_reads()  # before the policy, which the disk need not wait for
+        if own is store.largest:  # Any free slot will do, so the disk need not wait for the policy.
+            self._start_reads()
 
-        for key in store.policy.use(self._layer, {expert: rows / x.shape[0] for expert, rows in rows_left.items()}):
-            if slot := store.ready.pop(key, None):
-                store.free.append(slot)
+        for key in own.policy.use(self._layer, {expert: rows / x.shape[0] for expert, rows in rows_left.items()}):
+            if slot := own.ready.pop(key, None):
+                own.free.append(slot)
         self._start_reads()
         return (self._compute_round(x, assignments) for assignments in rounds)
 
     def close(self) -> None:
         """Give every slot back. One whose read failed or was cancelled becomes free, never ready."""
-        store = self._store
+        store, own = self._store, self._own
         for load in self._loading:
             load.cancelled = True
         for load, (_, slot) in self._loading.items():
             while not load.finished:
                 self._arrivals.get()
-            store.free.append(slot)
+            store.give_back(slot)
         for expert in list(self._in_use):
             self._release(expert)
         for key in (self._first_key + expert for expert in self._rows_left):
-            if key not in store.ready and key in store.policy:
-                store.policy.forget(key)
+            if key not in own.ready and key in own.policy:
+                own.policy.forget(key)
 
     def _compute_round(self, x: mx.array, pending: Round) -> Outputs:
         per_token = self._store.config.experts_per_token
@@ -157,16 +186,17 @@ class LayerVisit:
 
     def _take_a_cached_slot(self) -> None:
         """Hits that the policy dropped hold their slots until their round, and can leave none free before it."""
-        store = self._store
-        key, slot = store.ready.popitem()
-        store.policy.forget(key)
-        store.free.append(slot)
+        key, slot = self._own.ready.popitem()
+        self._own.policy.forget(key)
+        self._own.free.append(slot)
         self._start_reads()
 
     def _start_reads(self) -> None:
-        store = self._store
-        while self._waiting and store.free:
-            expert, slot = self._waiting.popleft(), store.free.pop()
+        store, own, working = self._store, self._own.free, self._store.largest.free
+        while self._waiting and (own or working):
+            expert = self._waiting.popleft()
+            may_stay = not self._rows_left or self._first_key + expert in self._own.policy
+            slot = ((own or working) if may_stay else (working or own)).pop()
             self._loading[store.reader.start(self._layouts[expert], slot.memory, self._arrivals)] = expert, slot
             store.counters.bytes_read += self._layouts[expert].used
 
@@ -175,14 +205,14 @@ class LayerVisit:
         if not (load.cancelled or load.error):
             self._in_use[expert] = slot
             return
-        self._store.free.append(slot)
+        self._store.give_back(slot)
         if load.error and not load.cancelled:
             raise load.error
         self._start_reads()
 
     def _release(self, expert: int) -> None:
         key, slot = self._first_key + expert, self._in_use.pop(expert)
-        if key in self._store.policy:
-            self._store.ready[key] = slot
+        if key in self._own.policy and len(slot.memory) == self._own.slot_bytes:
+            self._own.ready[key] = slot
         else:
-            self._store.free.append(slot)
+            self._store.give_back(slot)

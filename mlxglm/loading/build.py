@@ -7,7 +7,8 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.index import Checkpoint, open_checkpoint
+from mlxglm.checkpoint.formats import open_checkpoint
+from mlxglm.checkpoint.index import Checkpoint
 from mlxglm.experts.cluster import Cluster, owner_of, serve_experts
 from mlxglm.experts.drives import open_drives
 from mlxglm.experts.link import Link
@@ -36,9 +37,9 @@ class Loaded:
     cluster: Cluster | None
 
 
-def load_model(folder: Path, settings: Settings, ops: Ops | None = None) -> Loaded:
+def load_model(location: Path, settings: Settings, ops: Ops | None = None) -> Loaded:
     """Everything is checked and planned before anything is allocated. Use the model on the thread that loads it."""
-    checkpoint, machine = open_checkpoint(folder), this_machine()
+    checkpoint, machine = open_checkpoint(location), this_machine()
     c = checkpoint.config
     plan = plan_memory(measure_footprint(checkpoint), machine, settings).require_fit()
     if settings.mtp == "auto" and settings.draft_kind == "auto" and settings.num_draft_tokens and not plan.mtp:
@@ -73,9 +74,9 @@ def load_model(folder: Path, settings: Settings, ops: Ops | None = None) -> Load
     return Loaded(model, plan, checkpoint, reader, cluster)
 
 
-def run_worker(folder: Path, settings: Settings) -> None:
+def run_worker(location: Path, settings: Settings) -> None:
     """Compute this Mac's share of the experts until rank 0 stops."""
-    checkpoint, machine = open_checkpoint(folder), this_machine()
+    checkpoint, machine = open_checkpoint(location), this_machine()
     plan = plan_worker(measure_footprint(checkpoint), machine, settings).require_fit()
     drives = open_drives(checkpoint, settings.mirrors)
     link = Link(checkpoint.identity(on_any_disk=True))

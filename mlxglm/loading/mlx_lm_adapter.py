@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.checkpoint.formats import read_config
 from mlxglm.checkpoint.locate import locate
 from mlxglm.errors import RequestError
 from mlxglm.loading.build import load_model
@@ -68,7 +69,7 @@ def load(
     kv_dtype: str = "float16",
     attention: str = "auto",
 ) -> tuple[Model, Any]:
-    """A model and tokenizer that work with `mlx_lm.generate`, from a folder, a downloaded Hub id, or "demo".
+    """A model and tokenizer that work with `mlx_lm.generate`, from a path, a downloaded Hub id, or "demo".
 
     mlx-lm's loop cannot use an MTP head, so "auto" spends that memory on experts. "on" checks and loads the head.
     """
@@ -82,9 +83,10 @@ def load(
         kv_dtype=kv_dtype,
         attention=attention,
     )
-    folder = locate(os.fspath(path_or_hub_id))
-    chat = ChatTokenizer(folder)
-    model = Model(load_model(folder, settings).model)
+    location = locate(os.fspath(path_or_hub_id))
+    read_config(location)  # First, so that another model is not reported as a wrong tokenizer.
+    chat = ChatTokenizer(location)
+    model = Model(load_model(location, settings).model)
     from mlxglm.loading.mlx_lm_tokenizer import Tokenizer  # Only now, since importing mlx-lm takes seconds.
 
-    return model, Tokenizer(folder, chat)
+    return model, Tokenizer(chat)

@@ -1,6 +1,5 @@
 """mlx-lm's tokenizer interface, with our chat template and stop set behind it."""
 
-from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -13,8 +12,8 @@ RENDER_OPTIONS = ("enable_thinking", "reasoning_effort", "clear_thinking")
 
 
 class Tokenizer(TokenizerWrapper):  # type: ignore[misc]
-    def __init__(self, folder: Path, chat: ChatTokenizer) -> None:
-        source = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    def __init__(self, chat: ChatTokenizer) -> None:
+        source = tokenizers.Tokenizer.from_str(chat.vocabulary.to_json())
         inner = PreTrainedTokenizerFast(tokenizer_object=source, eos_token="<|endoftext|>", pad_token="<|endoftext|>")
         super().__init__(inner, BPEStreamingDetokenizer, chat.stop_ids, chat_template=self.apply_chat_template)
         self._chat = chat

@@ -27,6 +27,7 @@ class ResidentWeights:
     def __init__(self, checkpoint: Checkpoint, reader: Reader) -> None:
         self._config, self._reader = checkpoint.config, reader
         self._matrices, self._vectors = checkpoint.matrices, checkpoint.vectors
+        self._rotated_layers = checkpoint.rotated_layers
 
     def vector(self, name: str) -> mx.array:
         return mx.array(read_tensor(self._vectors[name]).astype(np.float32).reshape(-1))
@@ -57,6 +58,9 @@ class ResidentWeights:
         key = _pack([part[:, : c.nope_dim] for part in parts], placement._replace(rows=c.heads * c.nope_dim))
         value = _pack([part[:, c.nope_dim :] for part in parts], placement._replace(rows=c.heads * c.value_dim))
         return UpProjections(key, False, value)
+
+    def rotates_experts(self, layer: int) -> bool:
+        return layer in self._rotated_layers
 
     def embed(self, tokens: Sequence[int]) -> mx.array:
         """Rows are read when needed: two small reads a token, for memory that holds 45 more experts."""

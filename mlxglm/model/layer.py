@@ -8,6 +8,7 @@ from mlxglm.experts.routed import RoutedSum, Routes
 from mlxglm.model.attention import Attention
 from mlxglm.model.tiling import Tile, by_tiles
 from mlxglm.model.weights import Weights
+from mlxglm.ops.hadamard import hadamard_rotate
 from mlxglm.ops.protocol import Ops, Task
 
 
@@ -38,6 +39,7 @@ class Layer:
         routed = number in c.sparse_layers or number == c.layers
         self.router = Router(c, ops, weights, f"{prefix}mlp.gate.") if routed else None
         self.mlp = weights.mlp(f"{prefix}mlp.shared_experts." if routed else f"{prefix}mlp.")
+        self.rotates_experts = weights.rotates_experts(number)
 
     def attention_input(self, x: mx.array) -> mx.array:
         return self.ops.norm(x, self.input_layernorm, self.eps)
@@ -53,7 +55,8 @@ class Layer:
             return by_tiles(lambda _, x, v: x + self.ops.mlps(v, [Task(self.mlp, range(v.shape[0]))]), x, v)
 
         if self.router and routed_sum:
-            return routed_sum(v, self.router(v), unrouted)
+            expert_input = by_tiles(lambda _, v: hadamard_rotate(v), v) if self.rotates_experts else v
+            return routed_sum(expert_input, self.router(v), unrouted)
         x = unrouted()
         mx.eval(x)
         return x

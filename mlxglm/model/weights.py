@@ -25,5 +25,8 @@ class Weights(Protocol):
 
     def up_projections(self, prefix: str) -> UpProjections: ...
 
+    def rotates_experts(self, layer: int) -> bool:
+        """Whether the layer's routed experts take their input in E8's rotation."""
+
     def embed(self, tokens: Sequence[int]) -> mx.array:
         """float32 [tokens, hidden]."""

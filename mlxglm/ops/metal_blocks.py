@@ -17,8 +17,10 @@ from mlxglm.ops.metal_matvec import MAX_TASKS, PADDING
 from mlxglm.ops.metal_sources import load_kernel
 from mlxglm.ops.protocol import Packed, Task
 
-THREADS = 128
-STAGED_PIECES = 64  # of x in threadgroup memory, over all tokens; more would leave room for fewer threadgroups
+MAX_TOKENS = 4  # in one pass over a matrix; their pieces of x must fit in threadgroup memory
+THREADS = 256
+THREADGROUP_BYTES = 30 << 10  # for the codebook and x, of Metal's 32 KB
+STAGED_PIECE_BYTES = 144  # as in block_product.metal
 GRID_UNIT = 16384.0  # a magnitude over this is a half with three exponent bits
 GRID_MASKS = 0xE01FE01F, 0x1FE01FE0  # the bits of a word's even magnitudes, and of its odd ones
 
@@ -41,6 +43,7 @@ class BlockKernels:
         inputs = ["x", "table", "codebook", *(f"w{task}" for task in range(MAX_TASKS))]
         self._product = load_kernel("block_product", inputs, "y", "pieces.h", variant=variant)
         self._decode = load_kernel("block_decode", ["table", "codebook", "w"], "y", "pieces.h", variant=variant)
+        self._staged_pieces = (THREADGROUP_BYTES - codebook.nbytes) // STAGED_PIECE_BYTES
         self._codebook = mx.array(np.append(codebook, np.array(GRID_MASKS, np.uint32)))
 
     def decode(self, w: Packed) -> mx.array:
@@ -59,7 +62,8 @@ class BlockKernels:
         """x is [heads * tokens, cols], and each head has its own rows of the matrix."""
         tokens, placement = x.shape[0] // heads, w.placement
         inputs = [x, _linear_table(placement, heads, tokens), self._codebook, *[w.words] * MAX_TASKS]
-        return self._product(inputs=inputs, **_plan(heads, tokens, placement.rows // heads, placement.cols, 1))[0]
+        plan = _plan(heads, tokens, placement.rows // heads, placement.cols, 1, self._staged_pieces)
+        return self._product(inputs=inputs, **plan)[0]
 
     def products(self, x: mx.array, tasks: Sequence[Task], *matrices: Sequence[Placement]) -> mx.array:
         """Each task's rows times its matrix. Given each task's gate and then each one's up, their SwiGLU."""
@@ -69,7 +73,8 @@ class BlockKernels:
             entries += (*first.offsets, *last.offsets, *task.rows)
         buffers = [task.mlp.words for task in tasks]
         inputs = [x, _table(entries), self._codebook, *buffers, *buffers[:1] * (MAX_TASKS - len(tasks))]
-        return self._product(inputs=inputs, **_plan(len(tasks), len(tasks[0].rows), rows, cols, len(matrices)))[0]
+        plan = _plan(len(tasks), len(tasks[0].rows), rows, cols, len(matrices), self._staged_pieces)
+        return self._product(inputs=inputs, **plan)[0]
 
 
 def _table(entries: Sequence[int]) -> mx.array:
@@ -86,9 +91,13 @@ def _linear_table(placement: Placement, heads: int, tokens: int) -> mx.array:
 
 
 @cache
-def _plan(tasks: int, tokens: int, rows: int, cols: int, matrices: int) -> dict[str, Any]:
-    lanes = 8 if cols <= 8 * PIECE_COLUMNS else 16
+def _plan(tasks: int, tokens: int, rows: int, cols: int, matrices: int, staged_pieces: int) -> dict[str, Any]:
+    pieces = cols // PIECE_COLUMNS
+    lanes = 8 if pieces <= 8 else 16 if pieces < 128 else 32
     tile = 4 if tokens == 1 else 2
+    steps = -(-pieces // lanes)  # that a lane takes along a row
+    most = min(staged_pieces // (tokens * lanes), 6)  # A stage is unrolled, and longer code is slower.
+    stage = max(count for count in range(1, most + 1) if steps % count == 0)
     rows_per_group = THREADS // lanes * tile // matrices
     template = {
         "THREADS": THREADS,
@@ -97,7 +106,7 @@ def _plan(tasks: int, tokens: int, rows: int, cols: int, matrices: int) -> dict[
         "GATED": matrices - 1,
         "LANES": lanes,
         "TILE": tile,
-        "STAGE": max(1, min(STAGED_PIECES // tokens, cols // PIECE_COLUMNS) // lanes) * lanes,
+        "STAGE": stage * lanes,
     }
     return {
         "template": list(template.items()),

@@ -24,7 +24,7 @@ def checks(operation: str) -> list[Trial]:
     """Every encoding, the fewest and most rows, short last groups, and sizes that do and do not fill whole tiles."""
     if operation in KINDS:  # Each of these compiles a kernel or two, so they are few: three products and the decoder.
         encoding = Encoding(KINDS[operation])
-        return [mlps_trial([1, 1], 2304, 256, [encoding] * 3), *(linear_trial(n, 21, 768, encoding) for n in (8, 33))]
+        return [mlps_trial([1, 1], 4352, 256, [encoding] * 3), *(linear_trial(n, 21, 768, encoding) for n in (4, 17))]
     if operation == "linear":
         return [
             linear_trial(1, 48, 6144, INT4_G64),

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from mlxglm.checkpoint.formats import folder_of
+from mlxglm.checkpoint.gguf.builds import gguf_files
 from mlxglm.checkpoint.shards import shard_paths
 from mlxglm.checkpoint.uncached import open_uncached
 
@@ -24,9 +26,10 @@ class DiskRate(NamedTuple):
     mode: str  # "buffered" means that the page cache may have answered, and the rate may be too high
 
 
-def measure_disk(folder: Path, seconds: float = 0.25) -> DiskRate:
+def measure_disk(location: Path, seconds: float = 0.25) -> DiskRate:
     """From the folder's shards, or if it has no large ones, from a scratch file on the same volume. Raises OSError."""
-    if shards := [path for path in shard_paths(folder) if _is_solid(path.stat())]:
+    folder = folder_of(location)
+    if shards := [path for path in (*shard_paths(folder), *gguf_files(folder)) if _is_solid(path.stat())]:
         return _read_at_random(random.sample(shards, min(len(shards), 32)), seconds)
     while not folder.exists():
         folder = folder.parent

@@ -1,12 +1,14 @@
 """The sizes of a checkpoint that a plan depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from math import prod
 
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config
 from mlxglm.checkpoint.index import Checkpoint
 from mlxglm.checkpoint.layout import PAGE, lay_out
+from mlxglm.plan.slots import divide_slots, slot_sizes
 
 GLM_5_2 = Config(
     vocab=154880,
@@ -41,7 +43,16 @@ class Family:
 
     unrouted_bytes: int
     expert_bytes: int  # of all routed experts
-    slot_bytes: int  # the largest expert with the pages around it
+    slot_sizes: tuple[int, ...]  # for each layer: its largest expert with the pages around it
+    experts: int = GLM_5_2.experts  # in a layer
+
+    @property
+    def slot_bytes(self) -> int:
+        """The largest size, which working slots have."""
+        return max(self.slot_sizes)
+
+    def cache_bytes(self, slots: int) -> int:
+        return sum(size * count for size, count in divide_slots(self.slot_sizes, slots).items())
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,9 @@ class Footprint:
     mtp_is_broken: bool
     embedding_bytes: int  # part of the main family's unrouted bytes
     indexer_bytes: int  # 0 without indexer weights
+    unused_bytes: int = 0  # of tensors that are never loaded, such as a GGUF's copies of the indexer
+    has_blocks: bool = False  # Some matrices are block-quantized, and a prefill decodes them.
+    is_rotated: bool = False  # The experts' input is a rotated copy of the layer's.
 
     @property
     def routed_experts(self) -> int:
@@ -59,7 +73,8 @@ class Footprint:
 
     @property
     def total_bytes(self) -> int:
-        return self.indexer_bytes + sum(f.unrouted_bytes + f.expert_bytes for f in (self.main, self.mtp) if f)
+        families = sum(f.unrouted_bytes + f.expert_bytes for f in (self.main, self.mtp) if f)
+        return families + self.indexer_bytes + self.unused_bytes
 
 
 def measure_footprint(checkpoint: Checkpoint) -> Footprint:
@@ -71,23 +86,37 @@ def measure_footprint(checkpoint: Checkpoint) -> Footprint:
 
     def family(unrouted_bytes: int, layers: tuple[int, ...]) -> Family:
         # Experts whose tensors start at the same places in their pages need the same room, and most do.
-        total, distinct = 0, {}
-        for expert in (expert for layer in layers for expert in checkpoint.experts[layer]):
-            parts = [(path, offset % PAGE, nbytes) for matrix in expert for path, offset, nbytes in matrix.parts]
-            total += sum([nbytes for _, _, nbytes in parts])
-            distinct[tuple(parts)] = expert
-        return Family(unrouted_bytes, total, max(lay_out(expert).nbytes for expert in distinct.values()))
+        total, layouts = 0, {}
+        for layer in layers:
+            distinct = {}
+            for expert in checkpoint.experts[layer]:
+                parts = [(path, offset % PAGE, nbytes) for matrix in expert for path, offset, nbytes in matrix.parts]
+                total += sum([nbytes for _, _, nbytes in parts])
+                distinct[tuple(parts)] = expert
+            layouts[layer] = map(lay_out, distinct.values())
+        return Family(unrouted_bytes, total, tuple(slot_sizes(layouts).values()), len(checkpoint.experts[layers[0]]))
 
-    return Footprint(
+    used = Footprint(
         config=c,
         main=family(sum(sizes.values()) - indexer - mtp, c.sparse_layers),
         mtp=family(mtp, (c.layers,)) if checkpoint.has_mtp else None,
         mtp_is_broken=checkpoint.mtp_is_broken,
         embedding_bytes=sizes[names.EMBEDDING],
         indexer_bytes=indexer,
+        has_blocks=any(kind.is_block_quantized for kind in checkpoint.kinds),
+        is_rotated=bool(checkpoint.rotated_layers),
     )
+    stored = sum([tensor.extent.nbytes for shard in checkpoint.shards for tensor in shard.tensors.values()])
+    return replace(used, unused_bytes=stored - used.total_bytes)
 
 
+def uniform_family(unrouted_bytes: int, layers: int, expert_bytes: int, *, runs: int) -> Family:
+    """GLM-5.2's layers, with equal experts that are each read in `runs` pieces."""
+    slot_bytes = -(-expert_bytes // PAGE) * PAGE + runs * PAGE
+    return Family(unrouted_bytes, layers * GLM_5_2.experts * expert_bytes, (slot_bytes,) * layers)
+
+
+@cache
 def recommended_footprint() -> Footprint:
     """Of what `mlxglm download` fetches, from its geometry: int4 in groups of 64, with int8 ends, MTP and indexer."""
     c = GLM_5_2
@@ -106,7 +135,7 @@ def recommended_footprint() -> Footprint:
     def family(shapes: names.Shapes, layers: int, bits: int) -> Family:
         expert = nbytes(names.expert_shapes(c, 0, 0), bits)
         # An expert that straddles two shards is read in as many as six runs, each with a page to spare.
-        return Family(nbytes(shapes, bits), layers * c.experts * expert, -(-expert // PAGE) * PAGE + 6 * PAGE)
+        return uniform_family(nbytes(shapes, bits), layers, expert, runs=6)
 
     return Footprint(
         config=c,

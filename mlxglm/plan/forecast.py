@@ -44,13 +44,14 @@ def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float
     expert_bytes = footprint.main.expert_bytes / footprint.routed_experts
     cached_share = min(1.0, slots / footprint.routed_experts)
     size = min(1.0, footprint.main.unrouted_bytes / recommended_footprint().main.unrouted_bytes)
+    decoding_size = _token_bytes(footprint) / _token_bytes(recommended_footprint())
     hit_rates, token_seconds, prompt_seconds = [], [], []
     for end, curve in enumerate((HIGH_HIT_RATES, LOW_HIT_RATES)):  # the fast end, then the slow one
         rate = sum(drive_rates) * DISK_USE[end]
         hit_rate = float(np.interp(256 * cached_share, SLOTS, curve))
         reads = layers * _most_misses(c.experts_per_token, (1 - hit_rate) / macs, macs) * expert_bytes / rate
         hit_rates.append(hit_rate)
-        token_seconds.append(reads + size * COMPUTE_SECONDS[end] + (macs > 1) * layers * LINK_SECONDS[end])
+        token_seconds.append(reads + decoding_size * COMPUTE_SECONDS[end] + (macs > 1) * layers * LINK_SECONDS[end])
 
         times = []
         for tokens in PROMPT_LENGTHS:
@@ -64,6 +65,13 @@ def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float
         Range(1 / token_seconds[1], 1 / token_seconds[0]),
         {tokens: Range(fast, slow) for tokens, fast, slow in zip(PROMPT_LENGTHS, *prompt_seconds, strict=True)},
     )
+
+
+def _token_bytes(footprint: Footprint) -> float:
+    """The weights that one token passes through. Smaller experts take as long to decode as int4 g64, so count that."""
+    c, main = footprint.config, footprint.main
+    expert = max(main.expert_bytes / footprint.routed_experts, 3 * c.hidden * c.expert_width * 9 / 16)
+    return main.unrouted_bytes - footprint.embedding_bytes + len(c.sparse_layers) * c.experts_per_token * expert
 
 
 def _most_misses(experts: int, chance: float, macs: int) -> float:

@@ -1,13 +1,13 @@
 """The memory plan: a pure function that `fit` prints and every loader obeys. What is left over becomes expert slots."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 
 from mlxglm.errors import SettingsError
 from mlxglm.plan.footprint import Footprint
 from mlxglm.plan.machine import Machine
 from mlxglm.plan.settings import GIB, MIB, Settings, format_size
-from mlxglm.plan.tiles import MAX_LOOKUP_TOKENS, ROUND_ROWS, SCORE_FLOATS, SPAN_TOKENS, TILE_TOKENS
+from mlxglm.plan.tiles import MAX_LOOKUP_TOKENS, PANEL_WEIGHTS, ROUND_ROWS, SCORE_FLOATS, SPAN_TOKENS, TILE_TOKENS
 
 RUNTIME_RESERVE = 512 * MIB  # Python, MLX, the tokenizer and the tensor index
 ALLOCATOR_CACHE = 256 * MIB
@@ -68,8 +68,8 @@ def plan_worker(footprint: Footprint, machine: Machine, settings: Settings) -> P
         "runtime_reserve": RUNTIME_RESERVE,
     }
     limit = settings.memory_budget or machine.default_budget
-    slots, working = _slots(footprint, settings, limit - sum(items.values()), footprint.main.slot_bytes)
-    items["expert_slab"] = (slots + working) * footprint.main.slot_bytes
+    slots, working = _slots(footprint, settings, limit - sum(items.values()), 0)
+    items["expert_slab"] = footprint.main.cache_bytes(slots) + working * footprint.main.slot_bytes
     return Plan(limit, items, 0, 0, False, False, slots, working, 0, problem=_problem(machine, settings, items, limit))
 
 
@@ -131,17 +131,17 @@ def _itemize(footprint: Footprint, machine: Machine, settings: Settings, context
         "mtp_expert_slab": c.experts_per_token * head.slot_bytes if head else 0,
         "kv": settings.batch * kv,
         "mtp_kv": settings.batch * mtp_kv,
-        "prefill": span_state + 2 * span * 4 * c.hidden + workspace,
+        "prefill": span_state + (2 + footprint.is_rotated) * span * 4 * c.hidden + workspace,
         "prefix_cache": 0 if settings.prompt_cache == "off" else prefix_cache,
         "allocator_cache": min(ALLOCATOR_CACHE, workspace),
         "runtime_reserve": RUNTIME_RESERVE,
     }
     # The MTP layer caches as many experts as any other layer.
     layers = len(c.sparse_layers)
-    slot_cost = main.slot_bytes + (-(-head.slot_bytes * settings.macs // layers) if head else 0)
-    slots, working = _slots(footprint, settings, limit - sum(items.values()), slot_cost)
-    mtp_slots = min(slots * settings.macs // layers, c.experts) if head else 0
-    items["expert_slab"] = (slots + working) * main.slot_bytes
+    mtp_share = -(-head.slot_bytes * settings.macs // layers) if head else 0
+    slots, working = _slots(footprint, settings, limit - sum(items.values()), mtp_share)
+    mtp_slots = min(slots * settings.macs // layers, head.experts) if head else 0
+    items["expert_slab"] = main.cache_bytes(slots) + working * main.slot_bytes
     items["mtp_expert_slab"] += mtp_slots * head.slot_bytes if head else 0
     problem = _problem(machine, settings, items, limit)
     return Plan(limit, items, context, settings.batch, sparse, mtp, slots, working, mtp_slots, problem=problem)
@@ -151,22 +151,28 @@ def _workspace(footprint: Footprint, context: int, batch: int) -> int:
     """What a layer holds for a moment, whatever the prompt's length."""
     c = footprint.config
     scores = min(SCORE_FLOATS, TILE_TOKENS * c.heads * context)
-    attention = 3 * scores + context * c.latent_dim + 4 * TILE_TOKENS * c.heads * c.latent_dim
-    experts = 4 * ROUND_ROWS * c.hidden
-    logits = 2 * batch * (MAX_LOOKUP_TOKENS + 1) * c.vocab
+    # Two panels of decoded weights are in flight. Stock MLX, the fallback, takes three times their room to decode them.
+    panels = 6 * min(PANEL_WEIGHTS, c.hidden * max(c.vocab, c.dense_width)) * footprint.has_blocks
+    attention = max(3 * scores, panels) + context * c.latent_dim + 4 * TILE_TOKENS * c.heads * c.latent_dim
+    experts = 4 * ROUND_ROWS * c.hidden + panels
+    logits = 2 * batch * (MAX_LOOKUP_TOKENS + 1) * c.vocab + panels
     return 4 * max(attention, experts, logits)
 
 
-def _slots(footprint: Footprint, settings: Settings, spare_bytes: int, slot_cost: int) -> tuple[int, int]:
-    """Cache slots and working slots."""
+def _slots(footprint: Footprint, settings: Settings, spare_bytes: int, mtp_share: int) -> tuple[int, int]:
+    """Cache slots and working slots. Each cache slot also brings `mtp_share` bytes of the MTP layer's."""
     c, slot_bytes = footprint.config, footprint.main.slot_bytes
+
+    def cost(slots: int) -> int:
+        return footprint.main.cache_bytes(slots) + slots * mtp_share
+
     share = len(c.sparse_layers) * -(-c.experts // settings.macs)
     asked = min(settings.expert_slots or 0, share)
-    affordable = (spare_bytes - asked * slot_cost) // slot_bytes
+    affordable = (spare_bytes - cost(asked)) // slot_bytes
     working = max(c.experts_per_token, min(WORKING_TOKENS * c.experts_per_token, affordable))
     if settings.expert_slots is not None:
         return asked, working
-    return max(0, min((spare_bytes - working * slot_bytes) // slot_cost, share)), working
+    return bisect_right(range(1, share + 1), spare_bytes - working * slot_bytes, key=cost), working
 
 
 def _problem(machine: Machine, settings: Settings, items: dict[str, int], limit: int) -> str | None:

@@ -46,8 +46,8 @@ def encode_prompt(task: Task, tokenizer: ChatTokenizer, thinking: bool, token_li
         chat.messages,
         # A forced call leaves the prompt alone, so that the cached prefix still serves.
         chat.tools if task.tool_choice.required else callable_tools(task),
-        enable_thinking=thinking if chat.thinking is None else chat.thinking,
-        reasoning_effort=chat.effort,
+        enable_thinking=(thinking or None) if chat.thinking is None else chat.thinking,
+        reasoning_effort=chat.template_effort or _template_effort(chat.effort, tokenizer),
         clear_thinking=chat.clear_thinking,
         add_generation_prompt=chat.add_generation_prompt and not chat.continued,
         token_limit=token_limit,
@@ -105,6 +105,13 @@ class Preparer:
             if thinking and (answer is not None or task.reasoning_budget is not None):
                 answer = AfterReasoning(tokenizer, answer, task.reasoning_budget, calls=bool(tools))
             yield answer
+
+
+def _template_effort(effort: str | None, tokenizer: ChatTokenizer) -> str | None:
+    """A template takes any word that it does not know for its highest effort, and only GLM-5.3's knows "low"."""
+    if tokenizer.always_thinks and effort in ("none", "minimal", "low"):
+        return "low"
+    return "high" if effort in ("low", "medium", "high") else "max" if effort in ("xhigh", "max") else None
 
 
 def _reseeded(sampling: Sampling, index: int) -> Sampling:

@@ -14,7 +14,8 @@ class Chat:
     messages: Sequence[Any]
     tools: Sequence[Any] = ()
     thinking: bool | None = None  # None leaves it to the server
-    effort: str | None = None
+    effort: str | None = None  # in the APIs' words
+    template_effort: str | None = None  # in the template's, from a client that knows them
     clear_thinking: bool = True
     add_generation_prompt: bool = True
     continued: bool = False  # The reply goes on from the last message, which is the assistant's.

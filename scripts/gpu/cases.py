@@ -67,9 +67,9 @@ CASES: list[Case] = [
     Linear(2, "int4-g64", 576, HIDDEN),
     Linear(1, "int4-g64", 16384, 2048),
     Linear(8, "int4-row", HIDDEN, 16384),
-    *(Mlps(8, tokens, "IQ2_XXS/IQ3_XXS") for tokens in (1, 2, 4, 8)),
+    *(Mlps(8, tokens, "IQ2_XXS/IQ3_XXS") for tokens in (1, 2, 3, 4)),
     *(Mlps(8, 1, name) for name in BLOCK_KINDS if not KINDS[name].rotated),  # MLX itself rotates between the launches.
-    *(Linear(1 + number % 8, name, 2048, HIDDEN) for number, name in enumerate(BLOCK_KINDS)),
+    *(Linear(1 + number % 4, name, 2048, HIDDEN) for number, name in enumerate(BLOCK_KINDS)),
     *(Decode(name, 1360, HIDDEN) for name in BLOCK_KINDS),
     Linear(1, "Q4_K", 154880, HIDDEN),
     Linear(1, "Q5_K", HIDDEN, 16384),

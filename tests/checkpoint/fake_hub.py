@@ -13,9 +13,11 @@ from itertools import count
 from pathlib import Path
 from urllib.parse import urlsplit
 
+LARGE = (".safetensors", ".gguf")
+
 
 def digest_of(name, data):
-    if name.endswith(".safetensors"):
+    if name.endswith(LARGE):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -32,6 +34,7 @@ class FakeHub:
         self.gated = set()
         self.faults = defaultdict(list)
         self.serves_ranges = True
+        self.largest_response = float("inf")
         self.sent = Counter()  # (repo, name) -> bytes
         self.tokens = {"hub": set(), "cdn": set()}
         self.stalled, self.closing = threading.Event(), threading.Event()
@@ -90,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
         siblings = []
         for name, data in self.server.hub.commits[repo, commit].items():
             entry = {"rfilename": name, "size": len(data), "blobId": digest_of(name, data)}
-            if name.endswith(".safetensors"):
+            if name.endswith(LARGE):
                 entry |= {"blobId": "0" * 40, "lfs": {"sha256": entry["blobId"], "size": len(data), "pointerSize": 134}}
             siblings.append(entry)
         self.reply(200, body=json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
@@ -103,7 +106,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         ticket = f"/signed/{next(hub.ticket_numbers)}"
         hub.tickets[ticket] = repo, commit, name
-        if not name.endswith(".safetensors"):
+        if not name.endswith(LARGE):
             return self.reply(307, {"Location": ticket})
         headers = {"Location": hub.cdn_url + ticket, "X-Repo-Commit": commit, "X-Linked-Size": len(data)}
         if self.command == "HEAD":
@@ -121,6 +124,8 @@ class Handler(BaseHTTPRequestHandler):
             if first >= stop:
                 return self.reply(416)
             status, headers["Content-Range"] = 206, f"bytes {first}-{stop - 1}/{len(data)}"
+        if stop - first > hub.largest_response:
+            return self.reply(400)
         is_probe = (self.headers["Range"] or "").startswith("bytes=0-")
         kind, value = hub.faults[name].pop(0) if hub.faults[name] and stop == len(data) and not is_probe else ("", 0)
         if kind == "status":

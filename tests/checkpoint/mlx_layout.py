@@ -26,15 +26,15 @@ RAW_CONFIG = json.loads((DEMO_FOLDER / "config.json").read_text())
 CONFIG = parse_config(RAW_CONFIG)
 
 
-def write_mlx_layout(folder: Path) -> None:
+def write_mlx_layout(folder: Path, mtp=False, overrides=OVERRIDES) -> None:
     tensors, quantization = {}, DEFAULT | {"mode": "affine"}
-    for name, value in _as_modules(_demo_weights()).items():
+    for name, value in _as_modules(_demo_weights(mtp), mtp).items():
         module = name.removesuffix(".weight")
         # MLX has no group size that divides `embed_q`'s width of 48.
         if value.ndim == 1 or names.is_router(name) or module.endswith("embed_q"):
             tensors[name] = value if "e_score" in name else value.astype(mx.bfloat16)
             continue
-        scheme = next((scheme for suffix, scheme in OVERRIDES.items() if module.endswith(suffix)), DEFAULT)
+        scheme = next((scheme for suffix, scheme in overrides.items() if module.endswith(suffix)), DEFAULT)
         if scheme is not DEFAULT:
             quantization[module] = scheme
         parts = mx.quantize(value.astype(mx.bfloat16), **scheme)
@@ -77,11 +77,11 @@ def _load(folder):
     return {name: value for path in folder.glob("*.safetensors") for name, value in mx.load(str(path)).items()}
 
 
-def _demo_weights():
-    """Without the MTP layer, which mlx-lm drops."""
+def _demo_weights(mtp):
+    """mlx-lm drops the MTP layer."""
     c, tensors, weights = CONFIG, _load(DEMO_FOLDER), {}
-    shapes = names.main_shapes(c) | names.indexer_shapes(c)
-    for layer in c.sparse_layers:
+    shapes = names.main_shapes(c) | names.indexer_shapes(c) | (names.mtp_shapes(c) if mtp else {})
+    for layer in (*c.sparse_layers, *[c.layers] * mtp):
         for expert in range(c.experts):
             shapes |= names.expert_shapes(c, layer, expert)
     for name, shape in shapes.items():
@@ -94,14 +94,14 @@ def _demo_weights():
     return weights
 
 
-def _as_modules(weights):
+def _as_modules(weights, mtp):
     c = CONFIG
-    for layer in range(c.layers):
+    for layer in range(c.layers + mtp):
         at = names.layer_prefix(layer)
         kv_b = weights.pop(f"{at}self_attn.kv_b_proj.weight").reshape(c.heads, -1, c.kv_rank)
         weights[f"{at}self_attn.embed_q.weight"] = mx.contiguous(kv_b[:, : c.nope_dim].swapaxes(1, 2))
         weights[f"{at}self_attn.unembed_out.weight"] = mx.contiguous(kv_b[:, c.nope_dim :])
-        for projection in ("gate_proj", "up_proj", "down_proj") if layer in c.sparse_layers else ():
+        for projection in ("gate_proj", "up_proj", "down_proj") if layer in (*c.sparse_layers, c.layers) else ():
             experts = [weights.pop(f"{at}mlp.experts.{e}.{projection}.weight") for e in range(c.experts)]
             weights[f"{at}mlp.switch_mlp.{projection}.weight"] = mx.stack(experts)
     return weights

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from mlxglm.checkpoint import writer
 from mlxglm.checkpoint.convert import convert
-from mlxglm.checkpoint.index import open_checkpoint
+from mlxglm.checkpoint.formats import open_checkpoint
 from mlxglm.checkpoint.job import Job
 from mlxglm.checkpoint.quantize import plan_recipes, quantize
 from mlxglm.checkpoint.shards import read_extent, read_shard

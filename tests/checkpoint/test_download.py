@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot
 from mlxglm.checkpoint import remote
 from mlxglm.checkpoint.disk import writing_in
 from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.index import open_checkpoint
+from mlxglm.checkpoint.formats import open_checkpoint
 from mlxglm.checkpoint.locate import DEMO_FOLDER, RECOMMENDED_REPO, locate
 from mlxglm.checkpoint.manifest import MANIFEST_NAME
 from mlxglm.checkpoint.remote import remote_checkpoint

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mlxglm.checkpoint.download import known_flaws
-from mlxglm.checkpoint.index import Checkpoint
+from mlxglm.checkpoint.safetensors_folder import assemble_folder
 from mlxglm.checkpoint.shards import collector_paused, parse_shard
 from tests.paths import FIXTURES
 
@@ -81,7 +81,9 @@ def full_size(encoding):
     ends = [*matrix("model.embed_tokens", 154880, 6144, "int8"), *matrix("lm_head", 154880, 6144, "int8")]
     shards = [shard(f"out-{n:05}", layer(n, encoding)) for n in range(78)]
     shards.append(shard("out-00078", [*ends, ("F32", "model.norm.weight", [6144])]))
-    return Checkpoint(Path("full"), RAW, [*shards, shard("out-mtp-00000", mtp()), shard("out-idx-00000", indexer())])
+    return assemble_folder(
+        Path("full"), RAW, [*shards, shard("out-mtp-00000", mtp()), shard("out-idx-00000", indexer())]
+    )
 
 
 @pytest.mark.parametrize(

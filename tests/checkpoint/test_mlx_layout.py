@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.index import open_checkpoint
+from mlxglm.checkpoint.formats import open_checkpoint
 from mlxglm.checkpoint.overlay import OFFICIAL_REPO, add_overlay
 from mlxglm.checkpoint.shards import read_extent
 from mlxglm.encodings import Encoding

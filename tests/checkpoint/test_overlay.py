@@ -3,10 +3,11 @@ import os
 import pytest
 from safetensors import safe_open
 
-from mlxglm.checkpoint.index import open_checkpoint
-from mlxglm.checkpoint.locate import DEMO_FOLDER, OVERLAY_NAME, locate
+from mlxglm.checkpoint.formats import open_checkpoint
+from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
 from mlxglm.checkpoint.overlay import OFFICIAL_REPO, add_overlay
 from mlxglm.checkpoint.remote import FIRST_READ_BYTES
+from mlxglm.checkpoint.strays import OVERLAY_NAME
 from mlxglm.errors import CheckpointError, DownloadError, SettingsError
 from tests.checkpoint.tools import (
     FP8,

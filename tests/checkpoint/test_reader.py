@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxglm.checkpoint.index import open_checkpoint
+from mlxglm.checkpoint.formats import open_checkpoint
 from mlxglm.checkpoint.layout import ALIGNMENT, PAGE, lay_out
 from mlxglm.checkpoint.matrices import Matrix
 from mlxglm.checkpoint.shards import Extent, parse_shard

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 
+import openai
 import pytest
 
 from tests.cli.running import MLXGLM, complete, mlxglm, started, url_of
@@ -48,6 +49,33 @@ def test_fit_plans_the_recommended_checkpoint_offline():
     assert [sku["fits"] for sku in plan["skus"]] == [False, False] + [True] * 10
     text = mlxglm("fit", *flags, "--skus", "--macs", 2).stdout
     assert all(words in text for words in ("FITS", "Forecast", "Headroom", "That is slow", "512 GB", "2 Macs"))
+
+
+def test_fit_without_a_model_helps_to_choose_a_build():
+    flags = ["--ram", "24GB", "--memory-budget", "20GiB", "--ssd-gbps", 5]
+    builds = {build["name"]: build for build in json.loads(mlxglm("fit", *flags, "--json").stdout)["builds"]}
+    assert [name for name, build in builds.items() if build["default"]] == ["g64"]
+    assert (builds["UD-IQ2_M"]["fits"], builds["UD-Q4_K_XL"]["fits"]) == (True, False)
+    assert (builds["UD-IQ2_M"]["quality"]["top_1_percent"], builds["E8"]["quality"]) == (78.5, None)
+    text = mlxglm("fit", *flags).stdout
+    assert all(words in text for words in ("faster and worse", "not published", "Unsloth's", "does not fit", "room"))
+    assert "mlxglm download unsloth/GLM-5.2-GGUF:UD-Q2_K_XL\n" in text
+    assert "Published builds" not in mlxglm("fit", "demo", *flags).stdout
+
+
+def test_serve_answers_the_openai_sdk_from_a_gguf_with_mtp_on():
+    case = cases("mini-gguf")["tool_add"]
+    with started([*MLXGLM, "serve", CHECKPOINTS["mini-gguf"], "--mtp", "on", "--port", 0, "--no-disk-cache"]) as server:
+        client = openai.OpenAI(base_url=f"{url_of(server)}/v1", api_key="any", max_retries=0)
+        reply = client.chat.completions.create(
+            model="any", messages=case["messages"], tools=case["tools"], temperature=0
+        )
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, reply.usage.prompt_tokens) == ("add", len(case["prompt_ids"]))
+    assert all(
+        f"<arg_value>{value}</arg_value>" in case["output_text"]
+        for value in json.loads(call.function.arguments).values()
+    )
 
 
 def test_fit_refuses_8_gib():

@@ -9,7 +9,7 @@ import sys
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,8 +28,20 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
+def free_pair():
+    """The first of two neighbouring ports, below the range from which other tests' connections take theirs."""
+    for port in range(20000, 30000, 2):
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1)),
+        ):
+            return port
+    raise OSError("No two neighbouring ports are free.")
+
+
 @contextmanager
-def ring(tmp_path, ranks, *, worker_model="demo", everyone="pass", workers="pass"):
+def ring(tmp_path, ranks, *, model="demo", worker_model=None, everyone="pass", workers="pass"):
     hostfile = tmp_path / "hosts.json"
     hostfile.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(ranks)]))
     with ExitStack() as stack:
@@ -41,7 +53,7 @@ def ring(tmp_path, ranks, *, worker_model="demo", everyone="pass", workers="pass
 
         serve = [
             "serve",
-            "demo",
+            model,
             "--port",
             "0",
             "--mtp",
@@ -54,7 +66,7 @@ def ring(tmp_path, ranks, *, worker_model="demo", everyone="pass", workers="pass
         ]
         yield [
             start(0, everyone, serve),
-            *(start(rank, f"{everyone}; {workers}", ["worker", worker_model]) for rank in range(1, ranks)),
+            *(start(rank, f"{everyone}; {workers}", ["worker", worker_model or model]) for rank in range(1, ranks)),
         ]
 
 
@@ -94,6 +106,13 @@ def test_a_lost_worker_fails_requests_and_ends_every_rank(ranks, fate, tmp_path)
             assert "Error: Another Mac" in survivor.stderr.read()
 
 
+def test_ranks_share_a_gguf(tmp_path):
+    case, folder = cases("mini-gguf")["tool_answer"], CHECKPOINTS["mini-gguf"]
+    with ring(tmp_path, 2, model=folder, worker_model=folder / "mini-00003-of-00005.gguf") as (server, _):
+        reply = complete(url_of(server), prompt=case["prompt"], temperature=0, max_tokens=256)
+    assert reply["choices"][0]["text"] == case["output_text"]
+
+
 def test_a_worker_that_dies_while_idle_is_noticed(tmp_path):
     with ring(tmp_path, 2) as (server, worker):
         url_of(server)
@@ -122,7 +141,7 @@ def test_ranks_with_different_checkpoints_refuse_to_start(tmp_path):
 
 
 def test_mlx_launch_starts_the_same_command_on_every_rank():
-    launch = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", "2", "-p", str(free_ports(1)[0])]
+    launch = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", "2", "-p", str(free_pair())]
     generate = [sys.executable, "-m", "mlxglm", "generate", "demo", "--prompt", "Hello!", "--temp", "0"]
     result = subprocess.run([*launch, "--", *generate], input="", capture_output=True, text=True, timeout=200)
     assert result.stdout == CASES["hello"]["output_text"] + "\n"

@@ -14,6 +14,8 @@ from mlxglm.experts.drives import Drive
 from mlxglm.experts.policy import DecayedCounts
 from mlxglm.experts.store import ExpertStore
 from mlxglm.experts.work import cut_into_rounds
+from mlxglm.loading.build import load_model
+from mlxglm.plan.settings import Settings
 from mlxglm.plan.tiles import ROUND_ROWS
 from tests.expected import arrays, feed, model_of
 from tests.paths import CHECKPOINTS
@@ -50,18 +52,18 @@ def test_a_long_prompt_starts_reading_before_its_attention():
     model = model_of(expert_slots=0)
     store = model.stack.experts
     with store.visit(1, tokens=500):
-        assert not store.free
+        assert not store.largest.free
     with store.visit(1, tokens=1):
-        assert len(store.free) == 16
+        assert len(store.largest.free) == 16
 
 
 def test_a_long_prompt_does_not_flush_the_cache():
     model = model_of(expert_slots=30)
     feed(model, IDS[300:340], 1)
-    before = set(model.stack.experts.ready)
+    before = set(model.stack.experts.largest.ready)
     feed(model, IDS[:300])
     assert len(before) == 30
-    assert len(before & set(model.stack.experts.ready)) >= 24
+    assert len(before & set(model.stack.experts.largest.ready)) >= 24
 
 
 def test_failed_reads_lose_no_slot_and_leave_none_ready(monkeypatch):
@@ -79,9 +81,34 @@ def test_failed_reads_lose_no_slot_and_leave_none_ready(monkeypatch):
         for size in (12, 40, 300) * 3:
             with pytest.raises(ReadError):
                 feed(model, IDS[:size] * 3, size)
-            assert len(store.free) + len(store.ready) == 12 + 16
-            assert set(store.ready) == store.policy._kept
+            assert len(store.largest.free) + len(store.largest.ready) == 12 + 16
+            assert set(store.largest.ready) == store.largest.policy._kept
     np.testing.assert_array_equal(feed(model, IDS[:12]), expected)
+
+
+def test_an_expert_stays_only_in_a_slot_of_its_own_size():
+    model = model_of("mini-gguf", expert_slots=20)
+    store = model.stack.experts
+    for ids, piece in ((IDS[:10], 1), (IDS[:300], None), (IDS[300:340], 1)):
+        feed(model, ids, piece)
+    assert len(store.classes) == 5
+    for layer, size_class in store.class_of.items():
+        assert 0 <= size_class.slot_bytes - store.layouts[layer][0].used <= 6 * PAGE
+        assert {(key // 32, len(slot.memory)) for key, slot in size_class.ready.items()} == {
+            (layer, size_class.slot_bytes)
+        }
+        assert set(size_class.ready) == size_class.policy._kept
+        assert len(size_class.free) + len(size_class.ready) == 4 + 16 * (size_class is store.largest)
+    assert sum(len(size_class.ready) for size_class in store.classes.values()) >= 18
+
+
+def test_the_slab_takes_the_bytes_that_the_plan_counts():
+    loaded = load_model(CHECKPOINTS["mini-gguf"], Settings(expert_slots=33, mtp="on"))
+    for store, item in (
+        (loaded.model.stack.experts, "expert_slab"),
+        (loaded.model.mtp.stack.experts, "mtp_expert_slab"),
+    ):
+        assert sum(len(slot.memory) for each in store.classes.values() for slot in each.free) == loaded.plan.items[item]
 
 
 def test_dropped_hits_of_a_later_round_cannot_starve_an_earlier_one():
@@ -98,9 +125,9 @@ def test_dropped_hits_of_a_later_round_cannot_starve_an_earlier_one():
             mx.eval([output.rows for output in outputs])
         assert sum(len(output.pairs) for output in outputs) == 4 * len(ids)
         for _ in range(2000):
-            store.policy.use(1, {})
-    assert len(store.free) + len(store.ready) == 12
-    assert set(store.ready) == store.policy._kept
+            store.largest.policy.use(1, {})
+    assert len(store.largest.free) + len(store.largest.ready) == 12
+    assert set(store.largest.ready) == store.largest.policy._kept
 
 
 def test_a_drive_that_comes_back_is_opened_again(tmp_path):

@@ -19,8 +19,9 @@ def encodings(*names):
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(GGUF_TYPES)))
 def test_each_type(metal, number, name):
-    w, values = random_matrix(name, 37, 2304)  # Odd rows of nine blocks start at every even address.
-    x = np.random.default_rng(0).normal(size=(1 + number % 8, 2304)).astype(np.float32)
+    cols = (2304, 4352, 6144)[number % 3]  # With an odd number of blocks, rows start at every even address.
+    w, values = random_matrix(name, 37, cols)
+    x = np.random.default_rng(0).normal(size=(1 + number % 4, cols)).astype(np.float32)
     ops = MetalOps()
     np.testing.assert_allclose(ops.decode(w), values, rtol=0, atol=2e-7 * np.abs(values).max())
     assert_close(ops.linear(mx.array(x), w), x @ values.T)
@@ -37,15 +38,15 @@ def test_e8(metal, cols):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "transpose", "kernel"),
-    [(1, True, "product"), (3, True, "product"), (9, True, "decode"), (1, False, "decode")],
+    ("tokens", "transpose", "kernel", "launches"),
+    [(1, True, "product", 1), (7, True, "product", 2), (17, True, "decode", 1), (1, False, "decode", 1)],
 )
-def test_the_halves_of_kv_b(metal, tokens, transpose, kernel):
+def test_the_halves_of_kv_b(metal, tokens, transpose, kernel, launches):
     w, values = random_matrix("Q8_0", 11 * 20, 192)
     blocks = values.reshape(11, 20, 192).swapaxes(1, 2) if transpose else values.reshape(11, 20, 192)
     x = np.random.default_rng(0).normal(size=(11, tokens, blocks.shape[1])).astype(np.float32)
     assert_close(MetalOps().per_head(mx.array(x), w, transpose=transpose), x @ blocks)
-    assert metal.launches == {f"block_{kernel}_Q8_0": 1}
+    assert metal.launches == {f"block_{kernel}_Q8_0": launches}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_the_halves_of_kv_b(metal, tokens, transpose, kernel):
         ([1] * 9, ["IQ2_XXS", "IQ2_XXS", "IQ3_XXS"], {"block_product_IQ2_XXS": 2, "block_product_IQ3_XXS": 2}),
         ([2, 2], ["Q2_K", "Q3_K", "Q2_K"], {"block_product_Q2_K": 2, "block_product_Q3_K": 1}),
         ([1, 1], ["E8"] * 3, {"block_product_E8": 2}),
-        ([9, 33], ["E8"] * 3, {"block_product_E8": 6, "block_decode_E8": 3}),
+        ([9, 17], ["E8"] * 3, {"block_product_E8": 4, "block_decode_E8": 3}),
     ],
 )
 def test_mlps(metal, row_counts, names, launches):

@@ -66,6 +66,14 @@ def test_the_number_of_slots_changes_no_bit(backend, size, piece):
     np.testing.assert_array_equal(one, every)
 
 
+@pytest.mark.parametrize("slots", [0, 7, 40])
+def test_slots_of_several_sizes_change_no_bit(slots):
+    ids = arrays("mini-gguf")["long_ids"]
+    few, every = (model_of("mini-gguf", expert_slots=count) for count in (slots, 160))
+    for part, piece in ((ids[:20], 1), (ids[:300], None), (ids[300:320], 2)):
+        np.testing.assert_array_equal(feed(few, part, piece), feed(every, part, piece))
+
+
 def test_a_float16_cache_stays_close():
     expected = arrays("mini-g64")
     logits = feed(model_of(kv_dtype="float16"), expected["long_ids"], 100)[expected["long_positions"]]
@@ -105,7 +113,7 @@ def test_a_config_without_index_topk_means_2048(tmp_path):
 def test_mtp_logits(fixture, backend, size):
     """The first half of the head's cache is filled the cheap way, and the rest by running its layer."""
     expected, model = arrays(fixture), model_of(fixture, backend=backend, mtp="on")
-    for layer in (*model.stack.layers, model.mtp.layer):
+    for layer in (*model.stack.layers, model.mtp.layer) if fixture != "mini-gguf" else ():
         layer.self_attn.latent_eps = 1e-6  # transformers' own, which decides one near-tie of the head's router
     ids, cache = expected[f"{size}_ids"].tolist(), model.make_cache()
     states = model.states(ids, cache)

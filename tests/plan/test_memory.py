@@ -7,16 +7,18 @@ from hypothesis import strategies as st
 
 from mlxglm.checkpoint.config import parse_config
 from mlxglm.errors import SettingsError
+from mlxglm.plan.builds import published_builds
 from mlxglm.plan.disk import measure_disk
 from mlxglm.plan.footprint import GLM_5_2, Family, recommended_footprint
 from mlxglm.plan.forecast import forecast_speed
 from mlxglm.plan.machine import Machine, mac_with
 from mlxglm.plan.memory import plan_memory, plan_worker
 from mlxglm.plan.settings import GIB, Settings, parse_size
+from mlxglm.plan.slots import divide_slots
 from tests.paths import FIXTURES
 
 G64 = recommended_footprint()
-PER_ROW = replace(G64, main=Family(10_592_313_856, 363_174_297_600, 19_005_440), indexer_bytes=0)
+PER_ROW = replace(G64, main=Family(10_592_313_856, 363_174_297_600, (19_005_440,) * 75), indexer_bytes=0)
 
 
 def test_the_offline_footprint_has_the_published_sizes():
@@ -83,6 +85,28 @@ def test_a_refusal_names_flags_that_fit(settings, cures):
     assert plan.cures == cures
     with pytest.raises(SettingsError, match=cures[0]):
         plan.require_fit()
+
+
+@given(sizes=st.lists(st.sampled_from([11, 13, 15]), min_size=1, max_size=80).map(tuple), slots=st.integers(0, 20000))
+def test_each_size_of_slot_gets_its_layers_share(sizes, slots):
+    counts, family = divide_slots(sizes, slots), Family(0, 0, sizes)
+    assert sum(counts.values()) == slots
+    assert all(abs(count - slots * sizes.count(size) / len(sizes)) < 1 for size, count in counts.items())
+    assert family.cache_bytes(slots) < family.cache_bytes(slots + 1)
+
+
+def test_the_published_builds_have_their_sizes_and_smaller_is_faster():
+    builds, machine = published_builds(), mac_with(64 * GIB)
+    assert all(abs(build.footprint.total_bytes - build.download_bytes) < 1e5 for build in builds)
+    assert [round(build.download_bytes / 1e9) for build in builds] == [211, 238, 239, 254, 282, 299, 343, 365, 429, 467]
+    speeds = [
+        forecast_speed(
+            b.footprint, plan_memory(b.footprint, machine, Settings()).expert_slots, [5e9]
+        ).tokens_a_second.high
+        for b in builds
+        if b.name.startswith("UD-")
+    ]
+    assert speeds == sorted(speeds, reverse=True)
 
 
 def test_a_worker_gives_nearly_all_its_memory_to_its_share():

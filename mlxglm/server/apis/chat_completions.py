@@ -13,7 +13,6 @@ from mlxglm.server.apis.fields import (
     TopLogprobs,
     effort_thinks,
     first_set,
-    template_effort,
 )
 from mlxglm.server.apis.openai import CompletionExchange, CompletionFields, read_tool_choice
 from mlxglm.server.choice import Delta, Logprob
@@ -70,7 +69,8 @@ class _Body(CompletionFields):
             self.messages,
             self.tools,
             thinking=first_set(options.enable_thinking, by_type, self.enable_thinking, effort_thinks(effort)),
-            effort=options.reasoning_effort or template_effort(effort),
+            effort=effort,
+            template_effort=options.reasoning_effort,
             clear_thinking=first_set(options.clear_thinking, self.thinking.clear_thinking) is not False,
             add_generation_prompt=self.add_generation_prompt,
         )

@@ -125,10 +125,5 @@ def effort_thinks(effort: Effort | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
-def template_effort(effort: Effort | None) -> str | None:
-    """The template knows only `high` and the still higher default, which `low` would select if passed on."""
-    return "high" if effort in ("low", "medium", "high") else "max" if effort in ("xhigh", "max") else None
-
-
 def first_set(*flags: bool | None) -> bool | None:
     return next((flag for flag in flags if flag is not None), None)

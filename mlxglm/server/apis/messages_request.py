@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from mlxglm.errors import RequestError
-from mlxglm.server.apis.fields import Effort, Fields, Format, Generating, TokenLimit, template_effort
+from mlxglm.server.apis.fields import Effort, Fields, Format, Generating, TokenLimit
 from mlxglm.server.task import Chat, Json, Task, ToolChoice
 
 # Claude Code starts its system prompt with a block that differs in every request, and so would defeat the cache.
@@ -123,7 +123,7 @@ def read_task(body: Json) -> Task:
         messages,
         [tool.function() for tool in fields.tools],
         thinking=None if fields.thinking.type is None else fields.thinking.type != "disabled",
-        effort=template_effort(fields.output_config.effort),
+        effort=fields.output_config.effort,
         continued=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
     )
     return replace(

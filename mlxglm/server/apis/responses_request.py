@@ -14,7 +14,6 @@ from mlxglm.server.apis.fields import (
     Generating,
     TokenLimit,
     effort_thinks,
-    template_effort,
 )
 from mlxglm.server.apis.openai import read_tool_choice
 from mlxglm.server.task import Chat, Json, Task
@@ -106,7 +105,7 @@ def read_task(body: Json) -> Task:
     effort = fields.reasoning.effort
     return replace(
         fields.base_task(),
-        prompt=Chat(messages, functions, thinking=effort_thinks(effort), effort=template_effort(effort)),
+        prompt=Chat(messages, functions, thinking=effort_thinks(effort), effort=effort),
         max_tokens=fields.max_output_tokens,
         tool_choice=read_tool_choice(fields.tool_choice, fields.parallel_tool_calls),
         schema=fields.text.format.enforced_schema("text.format"),

@@ -1,0 +1,1 @@
+"""GGUF files of the `glm-dsa` architecture, read in place."""

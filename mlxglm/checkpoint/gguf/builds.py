@@ -1,0 +1,61 @@
+"""Which files make up a build, by their names alone. A build is one GGUF file, or a numbered series of parts."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+from mlxglm.errors import CheckpointError
+
+P = TypeVar("P", bound=PurePath)
+
+_NAME = re.compile(r"(?P<stem>.*?)(?:-\d{5}(?P<of>-of-)(?P<count>\d{5}))?(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
+
+
+def is_gguf(path: PurePath) -> bool:
+    return path.suffix.lower() == ".gguf"
+
+
+def part_paths(path: P) -> list[P]:
+    """Every part of the build that `path` is a part of, whether or not it exists."""
+    name = _NAME.fullmatch(path.name)
+    if name is None or not int(name["count"] or 0):
+        return [path]
+    stem, of, count, suffix = name.groups()
+    return [path.with_name(f"{stem}-{n:05}{of}{count}{suffix}") for n in range(1, int(count) + 1)]
+
+
+def name_builds(paths: Iterable[P]) -> dict[str, P]:
+    """Each build's first part, from paths relative to a repository. A build alone in a folder goes by its name."""
+    firsts = sorted({part_paths(path)[0] for path in paths})
+    neighbours = Counter(first.parent for first in firsts)
+    stems = {first: first.with_name(_NAME.sub(r"\g<stem>", first.name) or first.name) for first in firsts}
+    names = {f: f.parent if f.parent.name and neighbours[f.parent] == 1 else stems[f] for f in firsts}
+    uses = Counter(names.values())
+    return {(name if uses[name] == 1 else first).as_posix(): first for first, name in names.items()}
+
+
+def match_builds(builds: Mapping[str, PurePath], wanted: str) -> list[str]:
+    """The build of that name, or else those with `wanted` in the name of a file. Letter case does not matter."""
+    wanted = wanted.lower().strip("/")
+    return [name for name in builds if name.lower() == wanted] or [
+        name
+        for name, first in builds.items()
+        if any(wanted in part.name.lower() or wanted == part.as_posix().lower() for part in part_paths(first))
+    ]
+
+
+def gguf_files(folder: Path) -> list[Path]:
+    # macOS leaves a `._NAME` beside each file on exFAT and network volumes.
+    return sorted(path for path in folder.glob("*.*") if is_gguf(path) and path.name[0] != "." and not path.is_dir())
+
+
+def only_build(folder: Path) -> Path | None:
+    """The first part of the one build in `folder`, or else in the folders that it holds."""
+    files = gguf_files(folder) or [path for inner in sorted(folder.glob("[!.]*/")) for path in gguf_files(inner)]
+    builds = {part_paths(path)[0]: path for path in reversed(files)}
+    if len(builds) > 1:
+        examples = "".join(f"\n  {path}" for path in sorted(builds.values()))
+        raise CheckpointError(f"{folder} holds parts of {len(builds)} builds. Name a file of the one to use:{examples}")
+    return next(iter(builds), None)

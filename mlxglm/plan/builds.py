@@ -1,0 +1,73 @@
+"""The published builds of GLM-5.2, with enough of their sizes to plan them offline. docs/checkpoints.md has sources."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from mlxglm.checkpoint.locate import RECOMMENDED_REPO
+from mlxglm.plan.footprint import GLM_5_2, Footprint, recommended_footprint, uniform_family
+
+QUALITY_SOURCE = (
+    "Unsloth's figures for the same builds of GLM-5.3, read from a third party's copy of its page: how often the "
+    "likeliest token is that of the BF16 model, and the mean KL divergence from it"
+)
+
+# From the tensors of UD-IQ2_XXS. The other builds are assumed to be the same in these small parts.
+_EMBEDDING_BYTES, _INDEXER_BYTES, _MTP_UNROUTED_BYTES, _UNUSED_BYTES = (
+    535_265_280,
+    221_254_656,
+    247_131_136,
+    611_084_288,
+)
+
+
+class Quality(NamedTuple):
+    top_1_percent: float
+    mean_kl: float
+
+
+class Build(NamedTuple):
+    name: str
+    hub_id: str
+    download_bytes: int
+    footprint: Footprint
+    quality: Quality | None = None
+
+
+def published_builds() -> list[Build]:
+    """The smallest first."""
+
+    def unsloth(name: str, nbytes: int, resident_gb: float, quality: Quality | None = None) -> Build:
+        return Build(name, f"unsloth/GLM-5.2-GGUF:{name}", nbytes, _gguf(nbytes, resident_gb), quality)
+
+    g64, layers = recommended_footprint(), len(GLM_5_2.sparse_layers)
+    e8_experts = uniform_family(g64.main.unrouted_bytes, layers, 14_450_688, runs=3)
+    e8 = replace(g64, main=e8_experts, has_blocks=True, is_rotated=True)
+    return [
+        Build("IQ2_XXS", "antirez/GLM-5.2-GGUF:IQ2_XXS", 211_075_856_448, _gguf(211_075_856_448, 19.1)),
+        unsloth("UD-IQ2_XXS", 238_458_632_928, 14.2),
+        unsloth("UD-IQ2_M", 238_577_580_768, 14.2, Quality(78.5, 0.454)),
+        unsloth("UD-Q2_K_XL", 253_878_401_856, 14.2, Quality(80.9, 0.374)),
+        unsloth("UD-IQ3_XXS", 281_688_431_424, 15.9, Quality(84.2, 0.273)),
+        Build("E8", "mastouri/GLM-5.2-colibri-E8-IQ3-with-int8-mtp", e8.total_bytes, e8),
+        unsloth("UD-Q3_K_XL", 342_965_972_096, 19.1, Quality(88.9, 0.141)),
+        unsloth("UD-IQ4_XS", 365_313_223_776, 19.1, Quality(90.6, 0.101)),
+        Build("g64", RECOMMENDED_REPO, g64.total_bytes, g64),
+        unsloth("UD-Q4_K_XL", 467_289_111_904, 19.1, Quality(94.3, 0.037)),
+    ]
+
+
+def _gguf(nbytes: int, resident_gb: float) -> Footprint:
+    """Whatever is not resident is taken to be equal experts."""
+    c, layers = GLM_5_2, len(GLM_5_2.sparse_layers)
+    unrouted = round(resident_gb * 1e9) - _INDEXER_BYTES + _EMBEDDING_BYTES
+    expert = (nbytes - unrouted - _INDEXER_BYTES - _MTP_UNROUTED_BYTES - _UNUSED_BYTES) // ((layers + 1) * c.experts)
+    return Footprint(
+        config=c,
+        main=uniform_family(unrouted, layers, expert, runs=3),
+        mtp=uniform_family(_MTP_UNROUTED_BYTES, 1, expert, runs=3),
+        mtp_is_broken=False,
+        embedding_bytes=_EMBEDDING_BYTES,
+        indexer_bytes=_INDEXER_BYTES,
+        unused_bytes=_UNUSED_BYTES,
+        has_blocks=True,
+    )
