@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlxglm.checkpoint import names
 from mlxglm.checkpoint.config import Config
-from mlxglm.checkpoint.shards import Shard, read_shard
+from mlxglm.checkpoint.shards import Shard, read_shard, shard_paths
 from mlxglm.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -30,15 +30,15 @@ def parse_index(data: bytes, present: Collection[str]) -> Index:
     return {}
 
 
-def read_index(folder: Path, paths: Collection[Path]) -> Index:
+def read_index(folder: Path) -> Index:
     try:
-        return parse_index((folder / INDEX_NAME).read_bytes(), [path.name for path in paths])
+        return parse_index((folder / INDEX_NAME).read_bytes(), [path.name for path in shard_paths(folder)])
     except OSError:
         return {}
 
 
 def read_shards(config: Config, folder: Path, paths: Sequence[Path]) -> list[Shard]:
-    return without_strays(config, paths, read_index(folder, paths), read_shard)
+    return without_strays(config, paths, read_index(folder), read_shard)
 
 
 def is_stray(path: Path, listed: Collection[str]) -> bool:

@@ -70,7 +70,7 @@ def _is_unused(shard: Shard) -> bool:
 
 def _check_folder(folder: Path, expected: Mapping[str, File]) -> tuple[dict[Path, Shard], dict[Path, str]]:
     paths = shard_paths(folder)
-    index = read_index(folder, paths)
+    index = read_index(folder)
     listed = set(index.values())
     needed = {folder / name for name in (*expected, "config.json", "tokenizer.json")}
     found, faults = _check_files(sorted(needed | {path for path in paths if not is_stray(path, listed)}), expected)

@@ -12,6 +12,29 @@ from tests.paths import CHECKPOINTS, FIXTURES
 MINI = CHECKPOINTS["mini-gguf"]
 PARTS = sorted(MINI.glob("*.gguf"))
 Type, Value = gguf.GGMLQuantizationType, gguf.GGUFValueType
+GLM_5_2 = {
+    "block_count": 79,
+    "context_length": 1048576,
+    "embedding_length": 6144,
+    "vocab_size": 154880,
+    "feed_forward_length": 12288,
+    "expert_feed_forward_length": 2048,
+    "leading_dense_block_count": 3,
+    "expert_count": 256,
+    "expert_used_count": 8,
+    "rope.dimension_count": 64,
+    "attention.head_count": 64,
+    "attention.key_length": 576,
+    "attention.value_length": 512,
+    "attention.key_length_mla": 256,
+    "attention.value_length_mla": 256,
+    "attention.q_lora_rank": 2048,
+    "attention.kv_lora_rank": 512,
+    "attention.indexer.head_count": 32,
+    "attention.indexer.key_length": 128,
+    "attention.indexer.top_k": 2048,
+    "attention.indexer.types": None,
+}
 
 
 @cache
@@ -29,7 +52,7 @@ def write_mini(path, keys=None, tensors=None):
 
 
 def write(path, keys, tensors):
-    """A tensor without bytes is a hole."""
+    """A tensor's bytes may be a function that gives them in pieces. A tensor without bytes is a hole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     out = gguf.GGUFWriter(path, "")
@@ -46,9 +69,9 @@ def write(path, keys, tensors):
     with path.open("r+b") as file:
         file.seek(0, 2)
         for kind, shape, data in tensors.values():
-            file.seek(-file.tell() % 32, 1)
-            file.write(data)
-            file.seek(size_of(kind, shape) - len(data), 1)
+            start = file.seek(-file.tell() % 32, 1)
+            file.writelines(data() if callable(data) else [data])
+            file.seek(start + size_of(kind, shape))
         file.truncate()
     return path
 
@@ -58,23 +81,28 @@ def size_of(kind, shape):
     return prod(shape) // columns * nbytes
 
 
-def write_published(folder):
-    """The tensors and parts of UD-IQ2_XXS, all holes. Returns the first part and the published offsets."""
+def published_tensors():
+    """Those of UD-IQ2_XXS: type, shape, the number of the part, and the offset in it."""
     with (FIXTURES / "glm-5.2-UD-IQ2_XXS.tsv").open() as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
-    counts = {
-        **{"block_count": 79, "context_length": 1048576, "embedding_length": 6144, "vocab_size": 154880},
-        **{"feed_forward_length": 12288, "expert_feed_forward_length": 2048, "leading_dense_block_count": 3},
-        **{"expert_count": 256, "expert_used_count": 8, "rope.dimension_count": 64, "attention.head_count": 64},
-        **{"attention.key_length_mla": 256, "attention.value_length_mla": 256, "attention.q_lora_rank": 2048},
-        **{"attention.kv_lora_rank": 512, "attention.indexer.head_count": 32, "attention.indexer.key_length": 128},
-        **{"attention.indexer.top_k": 2048, "attention.indexer.types": None},
-    }
-    for part in range(1, 7):
-        keys = mini()[0] | {f"glm-dsa.{key}": count for key, count in counts.items()} if part == 1 else {}
-        keys |= {"split.no": (part - 1, Value.UINT16), "split.tensors.count": len(rows)}
-        keys |= {"split.count": (6, Value.UINT16)}
-        own = [row for row in rows if int(row["part"]) == part]
-        tensors = {r["name"]: (Type[r["type"]], tuple(map(int, r["dims"].split("x")[::-1])), b"") for r in own}
-        write(folder / f"full-{part:05}-of-00006.gguf", keys, tensors)
-    return folder / "full-00001-of-00006.gguf", {row["name"]: int(row["offset"]) for row in rows}
+        return {
+            name: (Type[kind], tuple(map(int, dims.split("x")[::-1])), int(part), int(offset))
+            for name, kind, dims, part, offset in list(csv.reader(file, delimiter="\t"))[1:]
+        }
+
+
+def write_published(folder, tensors, counts=None, data=lambda name, kind, shape: b""):
+    """With GLM-5.2's keys, changed by `counts`, and the tiny tokenizer padded to its vocabulary. Returns the first part."""
+    counts = GLM_5_2 | (counts or {})
+    head = mini()[0] | {f"glm-dsa.{key}": n if n is None else (n, Value.UINT32) for key, n in counts.items()}
+    padding = range(len(head["tokenizer.ggml.tokens"][0]), counts["vocab_size"])
+    head["tokenizer.ggml.tokens"] = head["tokenizer.ggml.tokens"][0] + [f"[PAD{n}]" for n in padding]
+    head["tokenizer.ggml.token_type"] = head["tokenizer.ggml.token_type"][0] + [5] * len(padding)
+    parts = max(part for _, _, part, _ in tensors.values())
+    for number in range(1, parts + 1):
+        split = {"no": (number - 1, Value.UINT16), "tensors.count": len(tensors), "count": (parts, Value.UINT16)}
+        keys = (head if number == 1 else {}) | {f"split.{key}": value for key, value in split.items()}
+        own = {
+            n: (kind, shape, data(n, kind, shape)) for n, (kind, shape, part, _) in tensors.items() if part == number
+        }
+        write(folder / f"random-{number:05}-of-{parts:05}.gguf", keys, own)
+    return folder / f"random-00001-of-{parts:05}.gguf"

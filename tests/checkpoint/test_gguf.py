@@ -22,7 +22,17 @@ from mlxglm.checkpoint.shards import read_extent
 from mlxglm.errors import CheckpointError
 from mlxglm.plan.builds import published_builds
 from mlxglm.plan.footprint import GLM_5_2, measure_footprint
-from tests.checkpoint.gguf_files import MINI, PARTS, Type, Value, mini, write, write_mini, write_published
+from tests.checkpoint.gguf_files import (
+    MINI,
+    PARTS,
+    Type,
+    Value,
+    mini,
+    published_tensors,
+    write,
+    write_mini,
+    write_published,
+)
 from tests.checkpoint.tools import run
 from tests.expected import arrays, feed, model_of
 
@@ -53,8 +63,8 @@ def test_every_tensor_is_where_the_gguf_package_finds_it():
 
 
 def test_the_published_files_have_the_published_sizes(tmp_path):
-    first, offsets = write_published(tmp_path)
-    checkpoint = open_checkpoint(first)
+    offsets = {name: offset for name, (*_, offset) in published_tensors().items()}
+    checkpoint = open_checkpoint(write_published(tmp_path, published_tensors()))
     assert {name: t.extent.offset for part in checkpoint.shards for name, t in part.tensors.items()} == offsets
     assert checkpoint.config == GLM_5_2
     experts = Counter(sum(matrix.nbytes for matrix in layer[255]) for layer in checkpoint.experts.values())

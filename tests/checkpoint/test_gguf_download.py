@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from huggingface_hub import scan_cache_dir, snapshot_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from mlxglm.chat import ChatTokenizer
 from mlxglm.checkpoint.download import download
@@ -111,7 +111,8 @@ def test_the_cure_that_verify_names_fetches_only_the_damaged_part(hub, files, to
 
 
 def test_what_the_hub_client_fetched_is_found_verified_and_kept(hub, to):
-    snapshot_download(REPO, allow_patterns="UD-Q2_K/*", local_dir=to)
+    for part in PARTS:
+        hf_hub_download(REPO, f"UD-Q2_K/{part.name}", local_dir=to)
     assert "all 5 files match" in run("verify", to or SPLIT, "--hashes")
     hub.sent.clear()
     download(SPLIT, to)
@@ -120,7 +121,7 @@ def test_what_the_hub_client_fetched_is_found_verified_and_kept(hub, to):
 
 def test_the_hub_client_accepts_our_snapshot(hub):
     download(SPLIT)
-    cache = scan_cache_dir()
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
     assert not cache.warnings
     assert next(iter(cache.repos)).size_on_disk > sum(part.stat().st_size for part in PARTS)
 

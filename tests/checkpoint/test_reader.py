@@ -236,8 +236,8 @@ def test_litter_is_ignored_and_identity_follows_the_weights(folder):
 def test_opening_a_checkpoint_loads_no_slow_library():
     process = start_python(
         "import sys\n"
-        "from mlxglm.checkpoint import index, locate\n"
-        "index.open_checkpoint(locate.locate('demo'))\n"
+        "from mlxglm.checkpoint import formats, locate\n"
+        "formats.open_checkpoint(locate.locate('demo'))\n"
         "sys.stderr.write(str({'mlx', 'ml_dtypes', 'huggingface_hub'} & set(sys.modules)))"
     )
     assert process.communicate()[1] == "set()"

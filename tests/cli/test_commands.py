@@ -68,7 +68,7 @@ def test_serve_answers_the_openai_sdk_from_a_gguf_with_mtp_on():
     with started([*MLXGLM, "serve", CHECKPOINTS["mini-gguf"], "--mtp", "on", "--port", 0, "--no-disk-cache"]) as server:
         client = openai.OpenAI(base_url=f"{url_of(server)}/v1", api_key="any", max_retries=0)
         reply = client.chat.completions.create(
-            model="any", messages=case["messages"], tools=case["tools"], temperature=0
+            model="any", messages=case["messages"], tools=case["tools"], temperature=0, reasoning_effort="xhigh"
         )
     (call,) = reply.choices[0].message.tool_calls
     assert (call.function.name, reply.usage.prompt_tokens) == ("add", len(case["prompt_ids"]))

@@ -91,14 +91,14 @@ def test_an_expert_stays_only_in_a_slot_of_its_own_size():
     store = model.stack.experts
     for ids, piece in ((IDS[:10], 1), (IDS[:300], None), (IDS[300:340], 1)):
         feed(model, ids, piece)
-    assert len(store.classes) == 5
-    for layer, size_class in store.class_of.items():
-        assert 0 <= size_class.slot_bytes - store.layouts[layer][0].used <= 6 * PAGE
-        assert {(key // 32, len(slot.memory)) for key, slot in size_class.ready.items()} == {
-            (layer, size_class.slot_bytes)
-        }
+    assert len(store.classes) == 3  # The five sizes of expert fill three numbers of pages.
+    for size_class in store.classes.values():
+        layers = [layer for layer, own in store.class_of.items() if own is size_class]
+        assert size_class.slot_bytes == max(layout.nbytes for layer in layers for layout in store.layouts[layer])
+        assert {len(slot.memory) for slot in (*size_class.free, *size_class.ready.values())} == {size_class.slot_bytes}
         assert set(size_class.ready) == size_class.policy._kept
-        assert len(size_class.free) + len(size_class.ready) == 4 + 16 * (size_class is store.largest)
+        assert {key // 32 for key in size_class.ready} <= set(layers)
+        assert len(size_class.free) + len(size_class.ready) == 4 * len(layers) + 16 * (size_class is store.largest)
     assert sum(len(size_class.ready) for size_class in store.classes.values()) >= 18
 
 

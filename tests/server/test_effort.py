@@ -31,7 +31,7 @@ def effort_of(tokenizer, path, fields, **options):
     engine = ScriptedEngine(tokenizer)
     with running_server(engine, tokenizer, **options) as client:
         assert client.ask(path, **fields).status == 200
-    return effort_in(tokenizer, engine.requests[-1].prompt)
+    return effort_in(tokenizer, engine.next_job().request.prompt)
 
 
 @pytest.mark.parametrize(
