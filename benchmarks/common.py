@@ -54,7 +54,10 @@ def run_all(engine: Engine, requests: Iterable[Request]) -> list[Stats]:
 
 def peak_bytes() -> int:
     """This process's highest resident size so far."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux's ru_maxrss starts from the size of the parent.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def throttle(seconds_for: Callable[[Path, str, int], float]) -> None:

@@ -10,7 +10,7 @@
 
 #define DECODER INLINE
 
-typedef unsigned uint;
+#define uint uint64_t /* as wide as an address, so that indexing takes no extra step */
 typedef const uint8_t *Bytes;
 typedef const void *Codebook;
 typedef Words Codes; /* a byte for each column */
@@ -51,13 +51,13 @@ INLINE uint short_at(Bytes at) { return little_endian(at, 2); }
 INLINE uint word_at(Bytes at) { return little_endian(at, 4); }
 INLINE float number(uint integer, uint zero) { return (NUMBERS + 256 - zero)[integer]; }
 
-INLINE Codes bits_at(Bytes at, uint shift, uint width) {
+INLINE Codes bits_at(Bytes at, unsigned shift, unsigned width) {
     Codes bytes;
     memcpy(&bytes, at, sizeof bytes);
     return bytes >> shift & 0x01010101 * ((1u << width) - 1);
 }
 
-INLINE Codes join_codes(Codes low, Codes high, uint shift) { return low | high << shift; }
+INLINE Codes join_codes(Codes low, Codes high, unsigned shift) { return low | high << shift; }
 
 INLINE Eight floats_F32(Bytes at) { return *(const Floats *)at; }
 
@@ -123,7 +123,7 @@ INLINE Eight floats_BF16(Bytes at) { return (Eight)(eight_shorts(at) << 16); }
 INLINE Codes nibbles_at(Bytes at) { return twice(at) >> (Words){0, 0, 0, 0, 4, 4, 4, 4} & 0x0F0F0F0F; }
 
 /* Codes are below 128, so the sum stays inside each byte, and flipping its top bit makes it signed. */
-INLINE Eight integers(Codes codes, uint run, uint zero) {
+INLINE Eight integers(Codes codes, uint run, unsigned zero) {
     if (zero) codes = (codes + 0x01010101 * (128 - zero)) ^ 0x80808080;
     return signed_integers(codes, run);
 }
@@ -142,7 +142,7 @@ INLINE Eight grid_of_fours(Codebook book, size_t low, size_t high, uint signs, u
     return with_signs(two_fours((const float *)book + 4 * low, (const float *)book + 4 * high), signs, sign_bits);
 }
 
-INLINE Eight packed_at(Bytes at, const uint bits, uint zero, uint is_signed) {
+INLINE Eight packed_at(Bytes at, const unsigned bits, unsigned zero, uint is_signed) {
     const Words lane = {0, 1, 2, 3, 4, 5, 6, 7};
     const uint64_t packed = little_endian(at, bits);
     if (bits == 8 && is_signed) return signed_integers((Codes)(Quarters){packed}, 0);

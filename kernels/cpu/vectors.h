@@ -6,17 +6,21 @@
 
 #include "kernels.h"
 
-#if defined(__x86_64__) && defined(__clang__)
-#define BEGIN_SIMD _Pragma("clang attribute push(__attribute__((target(\"avx2,fma,f16c\"))), apply_to = function)")
-#define END_SIMD _Pragma("clang attribute pop")
-#elif defined(__x86_64__)
-#define BEGIN_SIMD _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma,f16c\")")
-#define END_SIMD _Pragma("GCC pop_options")
-#else
-#define BEGIN_SIMD
+#define PRAGMA(text) _Pragma(#text)
+#ifndef __x86_64__
+#define BEGIN_TARGET(features)
 #define END_SIMD
+#elif defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_SIMD PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_SIMD PRAGMA(GCC pop_options)
 #endif
+#define BEGIN_SIMD BEGIN_TARGET("avx2,fma,f16c")
+#define BEGIN_AVX512 BEGIN_TARGET("avx512f")
 
+#define UNROLL PRAGMA(GCC unroll 24)
 #define INLINE static inline __attribute__((always_inline))
 
 enum { LANES = 8 };

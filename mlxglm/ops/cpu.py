@@ -1,4 +1,4 @@
-"""The back end for Linux: our C kernels for few tokens, NumPy's BLAS for many. It computes at once, not lazily.
+"""The back end for Linux: our C kernels, and NumPy's BLAS for some large products. It computes at once, not lazily.
 
 Stock MLX on x86 multiplies 4-bit weights at about 0.4 GB/s, which would hide every effect of streaming.
 """
@@ -23,7 +23,7 @@ from mlxglm.ops.protocol import Packed, Task
 
 Floats = NDArray[np.float32]
 
-FEW_TOKENS = 48  # beyond this, dequantizing for BLAS is faster than multiplying the packed bytes
+FEW_TOKENS = 48  # beyond this, BLAS on dequantized integers is faster than multiplying the packed bytes
 FEW_WEIGHTS = 1 << 19  # below this, BLAS spends longer on its threads than on the product
 PANEL_FLOATS = 1 << 21  # dequantized at a time
 DTYPES = {"F32": 0, "F16": 1, "BF16": 2}
@@ -77,7 +77,7 @@ class CpuOps:
         heads, tokens, _ = v.shape
         rows = matrix.rows // heads
         y = np.empty((heads, tokens, rows if transpose else matrix.cols), np.float32)
-        if _stays_packed(tokens, matrix):
+        if _stays_packed(tokens, w.placement, transpose=transpose):
             self._multiply(matrix, v, y, heads, transpose=transpose)
         else:
             for head in range(heads):
@@ -127,7 +127,7 @@ class CpuOps:
     def _linear(self, x: Floats, base: int, placement: Placement) -> Floats:
         matrix = _matrix(base, placement)
         y = np.empty((len(x), placement.rows), np.float32)
-        if _stays_packed(len(x), matrix):
+        if _stays_packed(len(x), placement):
             self._multiply(matrix, x, y, 1, transpose=True)
             return y
         step = max(PANEL_FLOATS // placement.cols, 256)
@@ -155,8 +155,9 @@ class CpuOps:
         return self._dequantize(matrix, 0, len(rows))
 
 
-def _stays_packed(tokens: int, matrix: _Matrix) -> bool:
-    return bool(tokens <= FEW_TOKENS or matrix.rows * matrix.cols <= FEW_WEIGHTS)
+def _stays_packed(tokens: int, placement: Placement, *, transpose: bool = True) -> bool:
+    is_tiled = transpose and placement.encoding.kind.is_block_quantized  # which beats BLAS for any number of tokens
+    return is_tiled or tokens <= FEW_TOKENS or placement.rows * placement.cols <= FEW_WEIGHTS
 
 
 def _floats(x: mx.array) -> Floats:

@@ -91,7 +91,7 @@ def published_tensors():
 
 
 def write_published(folder, tensors, counts=None, data=lambda name, kind, shape: b""):
-    """With GLM-5.2's keys, changed by `counts`, and the tiny tokenizer padded to its vocabulary. Returns the first part."""
+    """With GLM-5.2's keys, changed by `counts`, and the tiny tokenizer, padded. Returns the first part."""
     counts = GLM_5_2 | (counts or {})
     head = mini()[0] | {f"glm-dsa.{key}": n if n is None else (n, Value.UINT32) for key, n in counts.items()}
     padding = range(len(head["tokenizer.ggml.tokens"][0]), counts["vocab_size"])
