@@ -64,7 +64,12 @@ INLINE Eight floats_F32(Bytes at) { return *(const Floats *)at; }
 /* Compilers make poor code of these from plain vectors on x86. */
 #ifdef __x86_64__
 
+/* Compilers repeat the intrinsic for each piece of a block, and a conversion that they know only once. */
+#ifdef __FLT16_MAX__
+INLINE float half_at(Bytes at) { return *(const _Float16 *)at; }
+#else
 INLINE float half_at(Bytes at) { return _cvtsh_ss(short_at(at)); }
+#endif
 INLINE Eight floats_F16(Bytes at) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)at)); }
 INLINE Words eight_shorts(Bytes at) { return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)at)); }
 INLINE Codes twice(Bytes at) { return (Codes)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)at)); }
@@ -72,6 +77,13 @@ INLINE Codes twice(Bytes at) { return (Codes)_mm256_broadcastsi128_si256(_mm_loa
 INLINE Eight signed_integers(Codes codes, uint run) {
     const __m128i half = run < 2 ? _mm256_castsi256_si128((__m256i)codes) : _mm256_extracti128_si256((__m256i)codes, 1);
     return TO_FLOATS(_mm256_cvtepi8_epi32(run % 2 ? _mm_unpackhi_epi64(half, half) : half));
+}
+
+/* One shuffle across the vector's halves serves all four runs, and those within the halves are cheaper. */
+INLINE Eight unsigned_integers(Codes codes, uint run) {
+    const __m256i dealt = _mm256_permutevar8x32_epi32((__m256i)codes, (__m256i)(Words){0, 2, 4, 6, 1, 3, 5, 7});
+    const Words bytes = (Words){0, 1, 2, 3, 0, 1, 2, 3} + (0x80808000 + 4 * (unsigned)run);
+    return TO_FLOATS((Ints)_mm256_shuffle_epi8(dealt, (__m256i)bytes));
 }
 
 INLINE Codes entries_of(Codebook book, Codes codes) {
@@ -106,6 +118,8 @@ INLINE Eight signed_integers(Codes codes, uint run) {
     return TO_FLOATS(__builtin_convertvector((SignedBytes)((Quarters)codes)[run], Ints));
 }
 
+INLINE Eight unsigned_integers(Codes codes, uint run) { return signed_integers(codes, run); }
+
 INLINE Codes entries_of(Codebook book, Codes codes) {
     CodeBytes bytes = (CodeBytes)codes;
     for (int i = 0; i < 4 * LANES; i++) bytes[i] = ((Bytes)book)[bytes[i]];
@@ -124,8 +138,8 @@ INLINE Codes nibbles_at(Bytes at) { return twice(at) >> (Words){0, 0, 0, 0, 4, 4
 
 /* Codes are below 128, so the sum stays inside each byte, and flipping its top bit makes it signed. */
 INLINE Eight integers(Codes codes, uint run, unsigned zero) {
-    if (zero) codes = (codes + 0x01010101 * (128 - zero)) ^ 0x80808080;
-    return signed_integers(codes, run);
+    if (!zero) return unsigned_integers(codes, run);
+    return signed_integers((codes + 0x01010101 * (128 - zero)) ^ 0x80808080, run);
 }
 
 INLINE Eight look_up(Codebook book, Codes codes, uint run) { return signed_integers(entries_of(book, codes), run); }
