@@ -18,9 +18,9 @@ from benchmarks.common import Figures, alternate, parser_for, random_tokens, thr
 from mlxglm.cli.launch import place_in_ring
 from mlxglm.engine.profile import time_passes
 from mlxglm.loading.build import load_model, run_worker
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 
-BYTES_A_SECOND = 250e6
+BYTES_PER_SECOND = 250e6
 TOKENS = random_tokens(10)
 
 
@@ -33,13 +33,13 @@ def measure(folder: Path, mirror_speed: float) -> None:
         mirrors = (Path(mirror),) if mirror_speed else ()
         settings = Settings(mtp="off", expert_slots=24, context_length=4096, mirrors=mirrors, macs=macs)
         loaded = None if rank else load_model(folder, settings)
-        throttle(lambda drive, _, nbytes: nbytes / BYTES_A_SECOND / (1 if drive == folder else mirror_speed))
+        throttle(lambda drive, _, nbytes: nbytes / BYTES_PER_SECOND / (1 if drive == folder else mirror_speed))
         if loaded is None:
             run_worker(folder, settings)
             return
         cache = loaded.model.make_cache()
         time_passes(loaded.model, cache, [[token] for token in TOKENS[:2]])
-        print(time_passes(loaded.model, cache, [[token] for token in TOKENS[2:]]).tokens_a_second)
+        print(time_passes(loaded.model, cache, [[token] for token in TOKENS[2:]]).tokens_per_second)
         if loaded.cluster:
             loaded.cluster.stop()
 

@@ -11,20 +11,21 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import Figures, alternate, parser_for, random_tokens, throttle
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.cli.fit_report import Drives, assess
+from mlxglm.cli.fit_report import DiskRates, assess
 from mlxglm.engine.profile import time_passes
+from mlxglm.formats.opening import open_checkpoint
 from mlxglm.loading.build import load_model
 from mlxglm.plan.footprint import measure_footprint
 from mlxglm.plan.machine import mac_with
-from mlxglm.plan.settings import GIB, Settings
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB
 
 WARM_UP, DECODED = 4, 24
 # On a 32 GB Mac with 5 GB/s, g64 is forecast to read for 2.1 s a token and compute for 0.21 to 0.36 s. The lower of
 # those ratios favours the smaller build less.
 READ_TO_COMPUTE = 6
 OPEN = (
-    "import sys, time, pathlib; from mlxglm.checkpoint.formats import open_checkpoint; began = time.perf_counter(); "
+    "import sys, time, pathlib; from mlxglm.formats.opening import open_checkpoint; began = time.perf_counter(); "
     "open_checkpoint(pathlib.Path(sys.argv[1])); print(time.perf_counter() - began)"
 )
 
@@ -36,7 +37,7 @@ def decode(path: Path) -> Figures:
     timing = time_passes(model, cache, tokens[WARM_UP:])
     used = timing.counters
     return {
-        "tok/s": timing.tokens_a_second,
+        "tok/s": timing.tokens_per_second,
         "MB a miss": used.bytes_read / used.misses / 1e6,
         "misses a token": used.misses / DECODED,
         "ms of compute": 1e3 * (timing.seconds - used.wait_seconds) / DECODED,
@@ -45,8 +46,8 @@ def decode(path: Path) -> Figures:
 
 def headers(path: Path) -> Figures:
     """Opened in a new process, so that the gguf package's import counts."""
-    outlook = assess(measure_footprint(open_checkpoint(path)), mac_with(32 * GIB), Settings(), Drives([5e9], ""))
-    low, high = outlook.forecast.tokens_a_second
+    outlook = assess(measure_footprint(open_checkpoint(path)), mac_with(32 * GIB), Settings(), DiskRates([5e9], ""))
+    low, high = outlook.forecast.tokens_per_second
     seconds = float(subprocess.check_output([sys.executable, "-c", OPEN, path]))
     return {"s to open": seconds, "tok/s forecast, low": low, "tok/s forecast, high": high}
 

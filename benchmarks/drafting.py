@@ -16,12 +16,12 @@ import mlx.core as mx
 
 from benchmarks.common import Figures, alternate, parser_for, run_all, throttle
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.locate import DEMO_FOLDER
 from mlxglm.engine import engine as engines
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request, Sampling
+from mlxglm.hub.locate import DEMO_FOLDER
 from mlxglm.loading.build import Loaded, load_model
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 
 TOKENIZER = ChatTokenizer(DEMO_FOLDER)
 CASES = json.loads((Path(__file__).resolve().parents[1] / "tests/fixtures/mini-g64.expected.json").read_bytes())[
@@ -105,8 +105,8 @@ def main() -> None:
         wrong = {"auto, wrong head": start("auto")}
         (free,) = run_all(contenders["off"], [request("count_across_topk", 128)])
         # An expert takes two reads: its scales and its weights.
-        seconds_a_read = arguments.ratio * free.decode_seconds / (2 * free.expert_misses)
-        throttle(lambda _, shard, __: seconds_a_read * (MTP_READ_SHARE if "out-mtp" in shard else 1))
+        seconds_per_read = arguments.ratio * free.decode_seconds / (2 * free.expert_misses)
+        throttle(lambda _, shard, __: seconds_per_read * (MTP_READ_SHARE if "out-mtp" in shard else 1))
         compare("predictable text", contenders | wrong, "count_across_topk", 128, arguments.rounds)
         compare("a story", contenders, "story", 64, arguments.rounds)
 

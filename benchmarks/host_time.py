@@ -1,4 +1,4 @@
-"""Python's time to build and dispatch one sparse layer on the metal path, with the policy at 4,800 slots.
+"""Python's time to build and dispatch one MoE layer on the metal path, with the policy at 4,800 slots.
 
     python -m benchmarks.host_time SLICE
 
@@ -27,7 +27,7 @@ from mlxglm.loading.build import load_model
 from mlxglm.model.sweep import Sweep
 from mlxglm.model.tiling import Segment
 from mlxglm.ops.metal import MetalOps
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 
 LAYERS, SLOTS, WARM_TOKENS, TIMED_TOKENS = 75, 4800, 30, 8
 POPULARITY = 1 / np.arange(1, 257) ** 1.1  # gives about the real hit rate at this size

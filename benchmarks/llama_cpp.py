@@ -18,11 +18,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import Figures, alternate, parser_for, peak_bytes, random_tokens
-from mlxglm.checkpoint.formats import location_of
-from mlxglm.checkpoint.gguf.builds import part_paths
 from mlxglm.engine.profile import time_passes
+from mlxglm.formats.gguf.builds import part_paths
+from mlxglm.formats.opening import location_of
 from mlxglm.loading.build import load_model
-from mlxglm.plan.settings import GIB, Settings
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB
 
 PROMPT, DECODED = 256, 32
 
@@ -33,7 +34,7 @@ def measure(first: Path, gib: float) -> None:
     time_passes(model, model.make_cache(), [random_tokens(PROMPT, seed=1)])
     prefill = time_passes(model, model.make_cache(), [random_tokens(PROMPT, seed=2)])
     decode = time_passes(model, model.make_cache(), [[token] for token in random_tokens(DECODED)])
-    speeds = {"decode": decode.tokens_a_second, "prefill": prefill.tokens_a_second}
+    speeds = {"decode": decode.tokens_per_second, "prefill": prefill.tokens_per_second}
     print(json.dumps(speeds | {"slots": loaded.plan.expert_slots, "GiB": peak_bytes() / GIB}))
 
 

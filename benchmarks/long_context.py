@@ -12,12 +12,12 @@ import mlx.core as mx
 
 from benchmarks.common import Figures, alternate, parser_for
 from mlxglm.loading.build import load_model
-from mlxglm.model.cache import LatentCache
+from mlxglm.model.cache import KVCache
 from mlxglm.model.glm import Glm
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 
 
-def filled_cache(model: Glm, length: int) -> LatentCache:
+def filled_cache(model: Glm, length: int) -> KVCache:
     c, cache = model.config, model.make_cache(length + 1)
     for name in model.cache_tables(c.layers):
         mx.eval(cache.write(name, 0, mx.random.normal((length, c.latent_dim if "latents" in name else c.index_dim))))
@@ -25,7 +25,7 @@ def filled_cache(model: Glm, length: int) -> LatentCache:
     return cache
 
 
-def attention_seconds(model: Glm, cache: LatentCache) -> Figures:
+def attention_seconds(model: Glm, cache: KVCache) -> Figures:
     sweep = model.begin([(cache, [1])])
     mx.eval(x := sweep.x)
     began = time.perf_counter()

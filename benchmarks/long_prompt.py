@@ -10,12 +10,13 @@ from pathlib import Path
 
 from benchmarks.common import parser_for, peak_bytes, random_tokens, run_all
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.layout import Layout
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
 from mlxglm.experts.reader import Load, Reader
 from mlxglm.experts.store import LayerVisit
-from mlxglm.plan.settings import GIB, Settings
+from mlxglm.formats.layout import Layout
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB
 
 
 def first_token(folder: Path, cache_dir: Path, *, report: bool) -> float:

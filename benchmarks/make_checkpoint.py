@@ -1,6 +1,6 @@
 """Writes a checkpoint of random weights with GLM-5.2's true geometry.
 
-    python -m benchmarks.make_checkpoint slice FOLDER    1 dense and 3 sparse layers, 17 GB: for speed
+    python -m benchmarks.make_checkpoint slice FOLDER    1 dense and 3 MoE layers, 17 GB: for speed
     python -m benchmarks.make_checkpoint full FOLDER     every layer, routed experts as holes, 12 GB: for memory
 
 Random routers have no locality, so the cache hardly helps, and the text is meaningless.
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.config import Config, parse_config
-from mlxglm.checkpoint.locate import DEMO_FOLDER
+from mlxglm.formats import names
+from mlxglm.formats.config import Config, parse_config
+from mlxglm.hub.locate import DEMO_FOLDER
 
 OFFICIAL_CONFIG = Path(__file__).resolve().parents[1] / "tests/fixtures/glm-5.2-config.json"
 SLICE = {
@@ -89,7 +89,7 @@ def main() -> None:
         shutil.copyfile(DEMO_FOLDER / name, folder / name)
     write_shard(folder / "out-00000.safetensors", names.main_shapes(c), 4)
     write_shard(folder / "out-idx-00000.safetensors", names.indexer_shapes(c), 8)
-    for number, layer in enumerate(c.sparse_layers, 1):
+    for number, layer in enumerate(c.moe_layers, 1):
         write_shard(folder / f"out-{number:05}.safetensors", all_experts(c, layer), 4, holes=full)
     if full:
         write_shard(folder / "out-mtp-00000.safetensors", names.mtp_shapes(c), 8)

@@ -11,7 +11,8 @@ from benchmarks.common import parser_for, peak_bytes, random_tokens, run_all
 from mlxglm.chat import ChatTokenizer
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
-from mlxglm.plan.settings import GIB, Settings
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB
 
 
 def main() -> None:

@@ -19,21 +19,21 @@ from unittest import mock
 
 from benchmarks.common import Figures, alternate, parser_for, random_tokens
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.layout import Read
-from mlxglm.checkpoint.uncached import open_uncached
 from mlxglm.engine.profile import time_passes
 from mlxglm.experts.reader import Reader
+from mlxglm.formats.layout import Read
 from mlxglm.loading.build import load_model
 from mlxglm.model.glm import Glm
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
+from mlxglm.system.uncached import open_uncached
 
 COLIBRI_SETTINGS = "PIPE=1 DIRECT=1 PILOT=1 PILOT_REAL=1 MTP=0 AUTOPIN=0 CAP_RAISE=0"
-SLOTS_A_LAYER, WARM_UP, DECODED, PROMPT = 8, 4, 24, 256
+SLOTS_PER_LAYER, WARM_UP, DECODED, PROMPT = 8, 4, 24, 256
 
 
 def load(folder: Path) -> Glm:
     return load_model(
-        folder, Settings(backend="cpu", mtp="off", expert_slots=3 * SLOTS_A_LAYER, context_length=4096)
+        folder, Settings(backend="cpu", mtp="off", expert_slots=3 * SLOTS_PER_LAYER, context_length=4096)
     ).model
 
 
@@ -45,13 +45,13 @@ def our_decode(folder: Path, tokens: list[int], reads: list[Read]) -> Figures:
     with mock.patch.object(Reader, "start", autospec=True, side_effect=Reader.start) as start:
         timing = time_passes(model, cache, [[token] for token in tokens[WARM_UP:]])
     reads[:] = [read for call in start.call_args_list for read in call.args[1].reads]
-    return {"tok/s": timing.tokens_a_second, "GB/s": timing.counters.bytes_read / timing.seconds / 1e9}
+    return {"tok/s": timing.tokens_per_second, "GB/s": timing.counters.bytes_read / timing.seconds / 1e9}
 
 
 def our_prefill(folder: Path, tokens: list[int]) -> Figures:
     model = load(folder)
     timing = time_passes(model, model.make_cache(), [tokens])
-    return {"tok/s": timing.tokens_a_second, "GB/s": timing.counters.bytes_read / timing.seconds / 1e9}
+    return {"tok/s": timing.tokens_per_second, "GB/s": timing.counters.bytes_read / timing.seconds / 1e9}
 
 
 def disk_alone(reads: list[Read]) -> Figures:
@@ -76,7 +76,7 @@ def run_colibri(program: Path, folder: Path, pattern: str, expected_tokens: int,
         for path in folder.iterdir():
             Path(scratch, path.name).symlink_to(path.resolve())
         environment = os.environ | dict(pair.split("=") for pair in COLIBRI_SETTINGS.split()) | settings
-        command = [program.resolve(), str(SLOTS_A_LAYER), "4", "4"]
+        command = [program.resolve(), str(SLOTS_PER_LAYER), "4", "4"]
         output = subprocess.run(
             command, env=environment | {"SNAP": scratch}, cwd=scratch, capture_output=True, check=True
         )

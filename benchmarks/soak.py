@@ -54,11 +54,11 @@ BAD_BODIES = (
 def serve(read_error_rate: float) -> None:
     """The server's process. Its caches are small, so that requests read experts and the prompt cache soon evicts."""
     from mlxglm.chat import ChatTokenizer
-    from mlxglm.checkpoint.locate import DEMO_FOLDER
     from mlxglm.engine.engine import Engine
-    from mlxglm.plan.settings import Settings
+    from mlxglm.hub.locate import DEMO_FOLDER
     from mlxglm.server import run
     from mlxglm.server.options import ServerOptions
+    from mlxglm.settings import Settings
 
     tokenizer, rng, preadv = ChatTokenizer(DEMO_FOLDER), random.Random(0), os.preadv
 

@@ -11,7 +11,7 @@ from mlxglm.engine.engine import Engine
 from mlxglm.engine.events import Finished, Token
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.model.sweep import Sweep
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 from tests.expected import cases, certain_length
 from tests.paths import CHECKPOINTS
 

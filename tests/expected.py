@@ -8,7 +8,7 @@ import pytest
 
 from mlxglm.loading.build import load_model
 from mlxglm.ops.cpu import load_library
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 from tests.paths import CHECKPOINTS, FIXTURES
 
 BACKENDS = ["reference", *(["cpu"] if load_library() else [])]

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from mlxglm.checkpoint.locate import DEMO_FOLDER
+from mlxglm.hub.locate import DEMO_FOLDER
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"

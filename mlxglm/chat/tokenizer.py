@@ -9,8 +9,8 @@ from pathlib import Path
 from mlxglm.chat.messages import Json, normalize_messages, normalize_tools
 from mlxglm.chat.renderer import Options, render_pieces
 from mlxglm.chat.vocabulary import Detokenizer, Vocabulary
-from mlxglm.checkpoint.chat_data import ChatData, folder_chat_data, read_source
 from mlxglm.errors import RequestError
+from mlxglm.formats.chat_data import ChatData, folder_chat_data, read_source
 
 _GLM_5_2_TEMPLATE_SHA256 = "172dc74a35e1752df75ecfb2b2cf9326d2852bb1379868ebeec9571654489679"
 _STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
@@ -102,8 +102,9 @@ def _read_chat_data(model: str | Path, *, with_template: bool) -> ChatData:
     path = Path(model)
     if (path / "tokenizer.json").exists():
         return folder_chat_data(path, with_template=with_template)
-    from mlxglm.checkpoint import formats, locate  # Only now, since they bring NumPy.
+    from mlxglm.formats import opening  # Only now, since they bring NumPy.
+    from mlxglm.hub import locate
 
     if locate.is_hub_id(str(model)) and locate.split_model(str(model))[1]:
         path = locate.locate(str(model))
-    return formats.read_chat_data(formats.location_of(path), with_template=with_template)
+    return opening.read_chat_data(opening.location_of(path), with_template=with_template)

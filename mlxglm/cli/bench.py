@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import Launch, prepare
+from mlxglm.cli.launch import Launch, find_model
 from mlxglm.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Measure the disk, prefill and plain decoding, without drafts. The real model takes a few minutes."""
-    result = _measure(prepare(model, values | {"mtp": "off", "draft_kind": "auto"}), prompt_tokens, max_tokens)
+    result = _measure(find_model(model, values | {"mtp": "off", "draft_kind": "auto"}), prompt_tokens, max_tokens)
     if as_json:
         typer.echo(json.dumps(result, indent=2))
         return
@@ -57,10 +57,10 @@ def bench(
 
 
 def _measure(launch: Launch, prompt_tokens: int, decode_tokens: int) -> dict[str, Any]:
-    from mlxglm.engine.awake import Awake
     from mlxglm.engine.profile import split_token_time, time_passes
+    from mlxglm.experts.disk_speed import measure_disk
     from mlxglm.loading.build import load_model
-    from mlxglm.plan.disk import measure_disk
+    from mlxglm.system.awake import Awake
 
     needed = prompt_tokens + decode_tokens + SPLIT_TOKENS
     Awake().set(working=True)
@@ -79,7 +79,7 @@ def _measure(launch: Launch, prompt_tokens: int, decode_tokens: int) -> dict[str
     split = split_token_time(model, cache, tokens[-SPLIT_TOKENS:])
     if loaded.cluster:
         loaded.cluster.stop()
-    disk_rate, used = sum(disk.bytes_a_second for disk in disks), decode.counters
+    disk_rate, used = sum(disk.bytes_per_second for disk in disks), decode.counters
     return {
         "system": platform.platform(),
         "backend": model.ops.name,
@@ -87,9 +87,9 @@ def _measure(launch: Launch, prompt_tokens: int, decode_tokens: int) -> dict[str
         "disk_gbps": disk_rate / 1e9,
         "read_mode": loaded.reader.drives[0].mode,
         "prompt_tokens": prompt_tokens,
-        "prefill_tokens_per_second": prefill.tokens_a_second,
+        "prefill_tokens_per_second": prefill.tokens_per_second,
         "decode_tokens": decode_tokens,
-        "decode_tokens_per_second": decode.tokens_a_second,
+        "decode_tokens_per_second": decode.tokens_per_second,
         "hit_rate": used.hits / (used.hits + used.misses),
         "share_of_disk_limit": used.bytes_read / decode.seconds / (disk_rate * launch.settings.macs),
         "token_seconds": split,

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import prepare
+from mlxglm.cli.launch import find_model
 from mlxglm.errors import MlxglmError, RequestError, SettingsError
-from mlxglm.plan.settings import format_size
+from mlxglm.sizes import format_size
 
 if TYPE_CHECKING:
     from mlxglm.chat import ChatTokenizer
@@ -23,7 +23,7 @@ app = typer.Typer(help="Look after the prompt cache on disk.", no_args_is_help=T
 @app.command("list")
 def list_prompts(cache_dir: flags.CacheDir = None) -> None:
     """Show what is cached for each checkpoint and set of settings."""
-    from mlxglm.engine.prefix.folder import cache_root, summarize
+    from mlxglm.prompt_cache.folder import cache_root, summarize
 
     summaries = summarize(root := cache_root(cache_dir))
     typer.echo(f"{root}: {format_size(sum(s.nbytes for s in summaries))}" if summaries else f"{root} is empty.")
@@ -55,16 +55,16 @@ def warm(
     chat_template: flags.ChatTemplate = None,
 ) -> None:
     """Prefill a prompt now and pin it. Give the same --mtp, --kv-dtype, --attention and --backend as to `serve`."""
-    from mlxglm.checkpoint.locate import RECOMMENDED_REPO
     from mlxglm.cli.progress import prefill_bar
     from mlxglm.engine.events import Finished, Progress
     from mlxglm.engine.request import Request
+    from mlxglm.hub.locate import RECOMMENDED_REPO
 
     if len(paths) > 2 or caching["prompt_cache"] != "disk":
         raise SettingsError("`cache warm` takes MODEL and one FILE, and needs the disk cache.")
     model, name = paths if len(paths) == 2 else (RECOMMENDED_REPO, paths[0])
     think, text = flags.is_on(thinking, "--thinking"), _read(Path(name))
-    launch = prepare(model, values | caching, chat_template)
+    launch = find_model(model, values | caching, chat_template)
     prompt = _prompt(Path(name), text, launch.tokenizer, thinking=think)
     with launch.load() as engine, prefill_bar() as show:
         for event in engine.events(Request(prompt, max_tokens=0, pin=True)):
@@ -82,7 +82,7 @@ def warm(
 @app.command()
 def clear(cache_dir: flags.CacheDir = None) -> None:
     """Delete every cached prompt, pinned ones too."""
-    from mlxglm.engine.prefix import folder
+    from mlxglm.prompt_cache import folder
 
     root = folder.cache_root(cache_dir)
     nbytes = sum(summary.nbytes for summary in folder.summarize(root))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import prepare
+from mlxglm.cli.launch import find_model
 
 
 @flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
@@ -24,7 +24,7 @@ def chat(
     """Chat in the terminal. Ctrl-C stops a reply, and Ctrl-D leaves."""
     from mlxglm.cli.conversation import converse
 
-    think, launch = flags.is_on(thinking, "--thinking"), prepare(model, values | caching, chat_template)
+    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values | caching, chat_template)
     with launch.load() as engine:
         logging.getLogger("mlxglm").setLevel(logging.WARNING)  # The cache's notes would interrupt the conversation.
         chosen = replace(engine.sampling, **sampling)

@@ -16,9 +16,9 @@ def convert(
     ] = "g64",
 ) -> None:
     """Quantize the official weights to a checkpoint that streams. Run it again to resume."""
-    from mlxglm.checkpoint import convert as checkpoints
-    from mlxglm.checkpoint.locate import locate
-    from mlxglm.cli.download import byte_progress
+    from mlxglm.cli.progress import byte_progress
+    from mlxglm.conversion import convert as checkpoints
+    from mlxglm.hub.locate import locate
 
     with byte_progress() as progress:
         checkpoints.convert(locate(source), out.expanduser(), encoding, progress)

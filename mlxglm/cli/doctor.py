@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import Launch, prepare
-from mlxglm.plan.settings import format_size
+from mlxglm.cli.launch import Launch, find_model
+from mlxglm.sizes import format_size
 
 if TYPE_CHECKING:
-    from mlxglm.checkpoint.index import Checkpoint
+    from mlxglm.formats.checkpoint import Checkpoint
 
 Finding = tuple[str, str, bool]  # subject, result, whether it is good
 
@@ -28,10 +28,10 @@ def doctor(
     max_tokens: flags.MaxTokens = None,
 ) -> None:
     """Check the install, the kernels and the disk. Paste the output into a bug report. Exits 1 if a check fails."""
-    from mlxglm.checkpoint.formats import open_checkpoint
-    from mlxglm.checkpoint.locate import DEMO, RECOMMENDED_REPO, home_of
+    from mlxglm.formats.opening import open_checkpoint
+    from mlxglm.hub.locate import DEMO, RECOMMENDED_REPO, home_of
 
-    launch, healthy = prepare(model or DEMO, values), True
+    launch, healthy = find_model(model or DEMO, values), True
     checkpoint = open_checkpoint(launch.location)
     sections = (
         _versions(),
@@ -89,13 +89,13 @@ def _kernels(backend: str, checkpoint: "Checkpoint", *, every_kind: bool) -> Ite
 
 def _fallback_cost(expert_seconds: dict[str, float]) -> str:
     """Stock MLX has to decode every weight that a token uses, and the time for that is nearly proportional."""
-    from mlxglm.checkpoint import names
-    from mlxglm.plan.footprint import GLM_5_2 as c
+    from mlxglm.formats import names
+    from mlxglm.formats.config import GLM_5_2 as c
 
     expert = 3 * c.hidden * c.expert_width
     unrouted = sum(prod(shape) for name, shape in names.main_shapes(c).items() if name != names.EMBEDDING)
-    experts_a_token = unrouted / expert + len(c.sparse_layers) * c.experts_per_token
-    low, high = (f"{pick(expert_seconds.values()) * experts_a_token:,.1f}" for pick in (min, max))
+    experts_per_token = unrouted / expert + len(c.moe_layers) * c.experts_per_token
+    low, high = (f"{pick(expert_seconds.values()) * experts_per_token:,.1f}" for pick in (min, max))
     return (
         f"on stock MLX alone, GLM-5.2 in these types would compute for {' to '.join(dict.fromkeys([low, high]))} s "
         "a token (a forecast from the times above)"
@@ -103,12 +103,12 @@ def _fallback_cost(expert_seconds: dict[str, float]) -> str:
 
 
 def _disks(folders: list[Path]) -> Iterator[Finding]:
-    from mlxglm.plan.disk import measure_disk
+    from mlxglm.experts.disk_speed import measure_disk
 
     for folder in folders:
         try:
             rate = measure_disk(folder, seconds=1)
-            yield "Disk", f"{rate.bytes_a_second / 1e9:.2f} GB/s, read mode {rate.mode}", True
+            yield "Disk", f"{rate.bytes_per_second / 1e9:.2f} GB/s, read mode {rate.mode}", True
         except OSError as error:
             yield "Disk", f"not measured: {error.strerror}", True
 
@@ -119,7 +119,7 @@ def _known_answer(launch: Launch, checkpoint: "Checkpoint") -> Iterator[Finding]
     from mlxglm.engine.events import Finished, Progress, Token
     from mlxglm.engine.request import Request, Sampling
 
-    expert = checkpoint.experts[checkpoint.config.sparse_layers[0]][0]
+    expert = checkpoint.experts[checkpoint.config.moe_layers[0]][0]
     experts = expert[0].describe()
     parts = f"MTP {'yes' if checkpoint.has_mtp else 'no'}, indexer {'yes' if checkpoint.has_indexer else 'no'}"
     yield "Checkpoint", f"{len(checkpoint.shards)} shards, experts in {experts}, {parts}", True

@@ -2,17 +2,12 @@
 
 import logging
 import shlex
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 log = logging.getLogger(__name__)
-
-LINE_SECONDS = 30
 
 
 def download(
@@ -27,11 +22,12 @@ def download(
     ] = None,
 ) -> None:
     """Fetch a checkpoint and its sparse-attention indexer. Run it again to resume or repair."""
-    from mlxglm.checkpoint import download as checkpoints
-    from mlxglm.checkpoint.formats import folder_of
-    from mlxglm.checkpoint.locate import RECOMMENDED_REPO, locate
-    from mlxglm.checkpoint.overlay import OtherModelError
+    from mlxglm.cli.progress import byte_progress
+    from mlxglm.conversion.overlay import OtherModelError
     from mlxglm.errors import MlxglmError, SettingsError
+    from mlxglm.formats.opening import folder_of
+    from mlxglm.hub import download as checkpoints
+    from mlxglm.hub.locate import RECOMMENDED_REPO, locate
 
     if indexer is not None:
         if repo or to or revision:
@@ -50,36 +46,9 @@ def download(
 
 
 def _add_indexer(folder: Path) -> None:
-    from mlxglm.checkpoint.overlay import add_overlay
+    from mlxglm.cli.progress import byte_progress
+    from mlxglm.conversion.overlay import add_overlay
 
     with byte_progress() as progress:
         path = add_overlay(folder, progress)
     typer.echo(f"Added the indexer: {path}" if path else "The checkpoint has its indexer.")
-
-
-@contextmanager
-def byte_progress() -> Iterator[Callable[[str, int, int], None]]:
-    """One bar for each label. Where stderr is not a terminal, a line now and then instead."""
-    from rich import progress as bars
-    from rich.console import Console
-
-    from mlxglm.checkpoint.disk import size_text
-
-    console = Console(stderr=True)
-    columns = ("{task.description}", bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn())
-    display = bars.Progress(
-        *columns, bars.TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
-    )
-    tasks: dict[str, bars.TaskID] = {}
-    next_line: dict[str, float] = {}
-
-    def show(label: str, done: int, total: int) -> None:
-        if label not in tasks:
-            tasks[label] = display.add_task(label, total=total, completed=done)
-        display.update(tasks[label], completed=done)
-        if not console.is_terminal and time.monotonic() >= next_line.get(label, 0):
-            next_line[label] = time.monotonic() + LINE_SECONDS
-            typer.echo(f"{label}: {size_text(done)} of {size_text(total)}", err=True)
-
-    with display:
-        yield show

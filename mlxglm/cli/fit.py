@@ -12,7 +12,8 @@ import typer
 
 from mlxglm.cli import flags
 from mlxglm.errors import SettingsError
-from mlxglm.plan.settings import GIB, Settings, parse_size
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB, parse_size
 
 if TYPE_CHECKING:
     from mlxglm.plan.footprint import Footprint
@@ -51,9 +52,9 @@ def fit(
     machine = this_machine() if ram is None else mac_with(parse_size(ram, "--ram"))
     name, footprint, folder = _find(model)
     if ssd_gbps:
-        drives = fit_report.Drives([rate * 1e9 for rate in ssd_gbps], "as given")
+        drives = fit_report.DiskRates([rate * 1e9 for rate in ssd_gbps], "as given")
     else:
-        drives = fit_report.Drives(*_measure([folder, *settings.mirrors]))
+        drives = fit_report.DiskRates(*_measure([folder, *settings.mirrors]))
 
     outlook = fit_report.assess(footprint, machine, settings, drives)
     others = []
@@ -73,9 +74,9 @@ def fit(
 
 def _find(model: str | None) -> tuple[str, "Footprint", Path]:
     """A name for the model, its sizes, and the place where it is or would be."""
-    from mlxglm.checkpoint import locate
-    from mlxglm.checkpoint.formats import open_checkpoint
     from mlxglm.errors import CheckpointError
+    from mlxglm.formats.opening import open_checkpoint
+    from mlxglm.hub import locate
     from mlxglm.plan.footprint import measure_footprint, recommended_footprint
 
     if model is None:
@@ -86,7 +87,7 @@ def _find(model: str | None) -> tuple[str, "Footprint", Path]:
     except CheckpointError:
         if not locate.is_hub_id(model):
             raise
-        from mlxglm.checkpoint.remote import remote_checkpoint
+        from mlxglm.hub.remote import remote_checkpoint
 
         footprint, recommended = measure_footprint(remote_checkpoint(model)), recommended_footprint()
         if (
@@ -98,7 +99,7 @@ def _find(model: str | None) -> tuple[str, "Footprint", Path]:
 
 
 def _measure(folders: list[Path]) -> tuple[list[float], str]:
-    from mlxglm.plan.disk import measure_disk
+    from mlxglm.experts.disk_speed import measure_disk
 
     for mirror in folders[1:]:
         if not mirror.is_dir():
@@ -108,4 +109,4 @@ def _measure(folders: list[Path]) -> tuple[list[float], str]:
     except OSError as error:
         log.warning("Could not measure the disk (%s). Give its rate with --ssd-gbps.", error.strerror)
         return [ASSUMED_GBPS * 1e9], "assumed"
-    return [rate.bytes_a_second for rate in rates], f"measured here, {rates[0].mode}"
+    return [rate.bytes_per_second for rate in rates], f"measured here, {rates[0].mode}"

@@ -8,16 +8,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mlxglm.checkpoint import locate
-from mlxglm.checkpoint.disk import SPARE_BYTES, size_of
-from mlxglm.checkpoint.formats import folder_of, holds_gguf
-from mlxglm.checkpoint.gguf.builds import part_paths
-from mlxglm.checkpoint.manifest import read_manifest
-from mlxglm.checkpoint.shards import shard_paths
-from mlxglm.cli.fit_report import Drives, Outlook, assess, format_speed, outlook_json
+from mlxglm.cli.fit_report import DiskRates, Outlook, assess, format_speed, outlook_json
+from mlxglm.formats.gguf.builds import part_paths
+from mlxglm.formats.opening import folder_of, holds_gguf
+from mlxglm.formats.shards import shard_paths
+from mlxglm.hub import locate
+from mlxglm.hub.manifest import read_manifest
 from mlxglm.plan.builds import QUALITY_SOURCE, Build, published_builds
 from mlxglm.plan.machine import Machine
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
+from mlxglm.system.files import SPARE_BYTES, size_of
 
 
 class Choice(NamedTuple):
@@ -35,7 +35,7 @@ class Choice(NamedTuple):
         return "mlxglm download" if self.is_default else f"mlxglm download {self.build.hub_id}"
 
 
-def assess_builds(machine: Machine, settings: Settings, drives: Drives) -> list[Choice]:
+def assess_builds(machine: Machine, settings: Settings, drives: DiskRates) -> list[Choice]:
     return [Choice(b, assess(b.footprint, machine, settings, drives), *_on_disk(b)) for b in published_builds()]
 
 

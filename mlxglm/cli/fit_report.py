@@ -12,7 +12,8 @@ from mlxglm.plan.footprint import Footprint
 from mlxglm.plan.forecast import PROMPT_LENGTHS, Forecast, Range, forecast_speed
 from mlxglm.plan.machine import Machine
 from mlxglm.plan.memory import Plan, plan_memory, plan_worker
-from mlxglm.plan.settings import GIB, Settings, format_size
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB, format_size
 
 LABELS = {
     "resident_weights": "Resident weights",
@@ -27,7 +28,7 @@ LABELS = {
 }
 
 
-class Drives(NamedTuple):
+class DiskRates(NamedTuple):
     rates: list[float]  # bytes a second
     origin: str
 
@@ -40,7 +41,7 @@ class Outlook(NamedTuple):
     forecast: Forecast | None  # None if it does not fit
 
 
-def assess(footprint: Footprint, machine: Machine, settings: Settings, drives: Drives) -> Outlook:
+def assess(footprint: Footprint, machine: Machine, settings: Settings, drives: DiskRates) -> Outlook:
     plan = plan_memory(footprint, machine, settings)
     slots = plan.expert_slots + (settings.macs - 1) * plan_worker(footprint, machine, settings).expert_slots
     forecast = forecast_speed(footprint, slots, drives.rates, settings.macs) if plan.fits else None
@@ -48,7 +49,7 @@ def assess(footprint: Footprint, machine: Machine, settings: Settings, drives: D
 
 
 def as_json(
-    name: str, footprint: Footprint, drives: Drives, outlook: Outlook, others: Sequence[Outlook]
+    name: str, footprint: Footprint, drives: DiskRates, outlook: Outlook, others: Sequence[Outlook]
 ) -> dict[str, Any]:
     mtp = footprint.mtp
     sizes = {
@@ -74,7 +75,7 @@ def outlook_json(outlook: Outlook) -> dict[str, Any]:
     }
 
 
-def show(name: str, footprint: Footprint, drives: Drives, outlook: Outlook, others: Sequence[Outlook]) -> None:
+def show(name: str, footprint: Footprint, drives: DiskRates, outlook: Outlook, others: Sequence[Outlook]) -> None:
     console = Console(markup=False, highlight=False, soft_wrap=True)
     machine, plan, forecast = outlook.machine, outlook.plan, outlook.forecast
     where = "this machine" if machine.free_bytes is not None else "an idle Mac"
@@ -103,8 +104,8 @@ def show(name: str, footprint: Footprint, drives: Drives, outlook: Outlook, othe
         console.print(f"  {'Decoding':<38}{format_speed(forecast)} tok/s ({hits})")
         for tokens, seconds in forecast.first_token_seconds.items():
             console.print(f"  {f'First token of a {tokens:,}-token prompt':<38}{_durations(seconds)}")
-        if forecast.tokens_a_second.high < 1:
-            reply = Range(300 / forecast.tokens_a_second.high, 300 / forecast.tokens_a_second.low)
+        if forecast.tokens_per_second.high < 1:
+            reply = Range(300 / forecast.tokens_per_second.high, 300 / forecast.tokens_per_second.low)
             console.print(f"That is slow: a 300-token answer takes {_durations(reply)}. It suits work that can wait.")
     if others:
         console.print(f"\nOther Macs, at their default budgets. Speeds are a forecast for {disks}.")
@@ -156,7 +157,7 @@ def _sku_table(outlooks: Sequence[Outlook]) -> Table:
 
 
 def format_speed(forecast: Forecast) -> str:
-    return " to ".join(f"{speed:.2f}" if speed < 10 else f"{speed:,.0f}" for speed in forecast.tokens_a_second)
+    return " to ".join(f"{speed:.2f}" if speed < 10 else f"{speed:,.0f}" for speed in forecast.tokens_per_second)
 
 
 def _durations(seconds: Range) -> str:

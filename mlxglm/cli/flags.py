@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from mlxglm.errors import SettingsError
-from mlxglm.plan.settings import parse_size, parse_switch
+from mlxglm.settings import parse_switch
+from mlxglm.sizes import parse_size
 
 Values = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import prepare
+from mlxglm.cli.launch import find_model
 
 
 @flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags)
@@ -29,7 +29,7 @@ def generate(
     from mlxglm.engine.events import Finished, Progress, Token
     from mlxglm.engine.request import Request
 
-    think, launch = flags.is_on(thinking, "--thinking"), prepare(model, values, chat_template)
+    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values, chat_template)
     tokenizer = launch.tokenizer
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
     chat = None if raw else tokenizer.encode_chat([{"role": "user", "content": text}], enable_thinking=think)

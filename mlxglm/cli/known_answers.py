@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from mlxglm.checkpoint.config import Config
 from mlxglm.encodings import Encoding
 from mlxglm.encodings.grouped import INT4
-from mlxglm.plan.footprint import GLM_5_2
+from mlxglm.formats.config import GLM_5_2, Config
 
 
 class KnownAnswer(NamedTuple):

@@ -11,7 +11,8 @@ import typer
 
 from mlxglm.cli.flags import Values
 from mlxglm.errors import SettingsError
-from mlxglm.plan.settings import Settings, format_size
+from mlxglm.settings import Settings
+from mlxglm.sizes import format_size
 
 if TYPE_CHECKING:
     from mlxglm.chat import ChatTokenizer
@@ -28,8 +29,8 @@ class Launch(NamedTuple):
     tokenizer: "ChatTokenizer"
 
     def load(self) -> "Engine":
-        from mlxglm.checkpoint.locate import DEMO_FOLDER
         from mlxglm.engine.engine import Engine
+        from mlxglm.hub.locate import DEMO_FOLDER
 
         log.info(
             "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.location == DEMO_FOLDER else self.location
@@ -47,17 +48,17 @@ class Launch(NamedTuple):
         return engine
 
 
-def prepare(model: str, values: Values, chat_template: Path | None = None) -> Launch:
+def find_model(model: str, values: Values, chat_template: Path | None = None) -> Launch:
     """`mlx.launch` starts the same command on every Mac, so on any rank but 0 this becomes a worker, and exits."""
     from mlxglm.chat import ChatTokenizer
-    from mlxglm.checkpoint.formats import read_config
-    from mlxglm.checkpoint.locate import locate
+    from mlxglm.formats.opening import read_config
+    from mlxglm.hub.locate import locate
 
     rank, macs = place_in_ring()
     settings, location = Settings(**values, macs=macs), locate(model)
     if rank:
-        from mlxglm.engine.awake import Awake
         from mlxglm.loading.build import run_worker
+        from mlxglm.system.awake import Awake
 
         Awake().set(working=True)
         run_worker(location, settings)

@@ -1,4 +1,4 @@
-"""Showing a prompt's progress on stderr."""
+"""Showing progress on stderr: a bar on a terminal, and elsewhere a line now and then."""
 
 import sys
 import time
@@ -6,12 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import BarColumn, TaskProgressColumn
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    TaskID,
+    TaskProgressColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
 from rich.progress import Progress as Bars
 
 from mlxglm.engine.events import Progress
+from mlxglm.sizes import format_size
+from mlxglm.system.transfer import ShowProgress
 
-LINE_SECONDS = 10  # between lines, where stderr is not a terminal
+PROMPT_LINE_SECONDS = 10
+BYTES_LINE_SECONDS = 30
 
 
 def format_duration(seconds: float) -> str:
@@ -34,7 +44,7 @@ def prefill_bar() -> Iterator[Callable[[Progress], None]]:
         if console.is_terminal:
             bars.update(task, completed=progress.fraction, description=left)
             bars.live.start() if progress.fraction < 1 else bars.live.stop()
-        elif time.monotonic() >= last_line + LINE_SECONDS:
+        elif time.monotonic() >= last_line + PROMPT_LINE_SECONDS:
             last_line = time.monotonic()
             print(f"Reading the prompt: {progress.fraction:.0%}, {left}", file=sys.stderr, flush=True)
 
@@ -42,3 +52,25 @@ def prefill_bar() -> Iterator[Callable[[Progress], None]]:
         yield show
     finally:
         bars.live.stop()
+
+
+@contextmanager
+def byte_progress() -> Iterator[ShowProgress]:
+    """One bar for each label."""
+    console = Console(stderr=True)
+    columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    bars = Bars(*columns, console=console, transient=True, disable=not console.is_terminal)
+    tasks: dict[str, TaskID] = {}
+    next_line: dict[str, float] = {}
+
+    def show(label: str, done: int, total: int) -> None:
+        if label not in tasks:
+            tasks[label] = bars.add_task(label, total=total, completed=done)
+        bars.update(tasks[label], completed=done)
+        if not console.is_terminal and time.monotonic() >= next_line.get(label, 0):
+            next_line[label] = time.monotonic() + BYTES_LINE_SECONDS
+            sizes = (format_size(nbytes, decimal=True) for nbytes in (done, total))
+            print(f"{label}: {' of '.join(sizes)}", file=sys.stderr, flush=True)
+
+    with bars:
+        yield show

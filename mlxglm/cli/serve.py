@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import prepare
+from mlxglm.cli.launch import find_model
 
 
 @flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
@@ -41,7 +41,7 @@ def serve(
         max_tokens=max_tokens,
         sampling=sampling,
     )
-    launch = prepare(model, values | caching | {"max_queue": max_queue}, chat_template)
+    launch = find_model(model, values | caching | {"max_queue": max_queue}, chat_template)
     from mlxglm.server import run
 
     run.serve(launch.load, launch.tokenizer, options)

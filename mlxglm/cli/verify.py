@@ -12,15 +12,15 @@ def verify(
     hashes: Annotated[bool, typer.Option("--hashes", help="Also check every byte against its recorded hash.")] = False,
 ) -> None:
     """Check that a checkpoint is whole, and name the files to fetch again if it is not."""
-    from mlxglm.checkpoint import verify as checkpoints
-    from mlxglm.checkpoint.disk import size_text
-    from mlxglm.checkpoint.locate import find_location
-    from mlxglm.cli.download import byte_progress
+    from mlxglm.cli.progress import byte_progress
+    from mlxglm.hub import verify as checkpoints
+    from mlxglm.hub.locate import find_location
+    from mlxglm.sizes import format_size
 
     location = find_location(model)
     with byte_progress() as progress:
         checkpoint, hashed = checkpoints.verify(location, hashes=hashes, progress=progress)
-    size = size_text(sum(shard.nbytes for shard in checkpoint.shards))
+    size = format_size(sum(shard.nbytes for shard in checkpoint.shards), decimal=True)
     typer.echo(
         f"{location} is complete: {len(checkpoint.tensors):,} tensors in {len(checkpoint.shards)} shards, {size}."
     )

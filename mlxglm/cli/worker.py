@@ -1,7 +1,7 @@
 """`mlxglm worker`."""
 
 from mlxglm.cli import flags
-from mlxglm.cli.launch import place_in_ring, prepare
+from mlxglm.cli.launch import find_model, place_in_ring
 from mlxglm.errors import SettingsError
 
 
@@ -16,4 +16,4 @@ def worker(model: flags.Model, values: flags.Values, max_tokens: flags.MaxTokens
             "A worker must be a rank above 0 of a ring. Start all ranks with "
             "`mlx.launch --hosts A,B -- mlxglm serve MODEL`, or set MLX_HOSTFILE and MLX_RANK."
         )
-    prepare(model, values)
+    find_model(model, values)

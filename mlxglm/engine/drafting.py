@@ -13,8 +13,8 @@ from mlxglm.model.glm import Glm
 from mlxglm.model.mtp import MtpHead
 from mlxglm.model.tiling import Segment
 from mlxglm.ops.host import to_host
-from mlxglm.plan.settings import Settings
-from mlxglm.plan.tiles import MAX_LOOKUP_TOKENS
+from mlxglm.settings import Settings
+from mlxglm.tiles import MAX_LOOKUP_TOKENS
 
 
 @dataclass

@@ -6,7 +6,7 @@ from mlxglm.experts.work import Counters
 
 # In real routing, n neighbouring tokens need about n^0.75 times one token's experts.
 OVERLAP_EXPONENT = 0.75
-COMPUTE_A_ROW = 0.3  # of a pass's compute, added by one more row
+COMPUTE_PER_ROW = 0.3  # of a pass's compute, added by one more row
 PROBE_GAPS = (8, 16, 32, 64)  # steps between trials of the choice that is losing
 
 
@@ -41,7 +41,7 @@ class BreakEven:
         new_experts = (draft + 1) ** OVERLAP_EXPONENT - draft**OVERLAP_EXPONENT
         # The experts that neighbours share are the ones a cache would have held, so a cache saves nothing here.
         reads = min(1.0, new_experts / max(self._miss_rate.value, 1e-9))
-        return float(self._read_share.value * reads + (1 - self._read_share.value) * COMPUTE_A_ROW)
+        return float(self._read_share.value * reads + (1 - self._read_share.value) * COMPUTE_PER_ROW)
 
     def best(self, chances: Sequence[float]) -> tuple[int, float]:
         """How many drafts to verify, and the speed expected against a plain step.
@@ -63,7 +63,7 @@ class HeadSwitch:
     """For `--mtp auto`: runs the head only while steps with it take fewer seconds a token than steps without."""
 
     def __init__(self) -> None:
-        self._seconds_a_token = {True: Ratio(0, 0), False: Ratio(0, 0, memory=0.7)}
+        self._seconds_per_token = {True: Ratio(0, 0), False: Ratio(0, 0, memory=0.7)}
         self._extra_tokens = Ratio(0.1, 1, memory=0.7)
         self._preferred, self._probes, self._until_probe = True, 0, PROBE_GAPS[0]
 
@@ -74,10 +74,10 @@ class HeadSwitch:
     def observe(self, seconds: float, sequences: int, tokens: int, *, promising: bool) -> None:
         """After a step that followed `use_head`. `promising`: a draft was right, but was not yet trusted enough."""
         used_head = self.use_head
-        self._seconds_a_token[used_head].add(seconds * sequences, tokens)
+        self._seconds_per_token[used_head].add(seconds * sequences, tokens)
         if used_head:
             self._extra_tokens.add(tokens - sequences, sequences)
-        with_head, without = self._seconds_a_token[True].value, self._seconds_a_token[False].value
+        with_head, without = self._seconds_per_token[True].value, self._seconds_per_token[False].value
         # Steps vary more than a head costs, so one that gains no tokens must not win by luck.
         preferred = (promising or self._extra_tokens.value > 0.05) and (not without or with_head < without)
         if preferred != self._preferred:

@@ -14,15 +14,15 @@ from typing import Self
 import mlx.core as mx
 
 from mlxglm.chat.tokenizer import ChatTokenizer
-from mlxglm.engine.awake import Awake
-from mlxglm.engine.defaults import default_sampling
 from mlxglm.engine.events import Event, Finished, Status
 from mlxglm.engine.job import Job
-from mlxglm.engine.request import Request
+from mlxglm.engine.request import Request, Sampling
 from mlxglm.engine.scheduler import Scheduler
 from mlxglm.errors import BusyError, MlxglmError, PeerError, RequestError
+from mlxglm.formats.sampling_defaults import default_sampling
 from mlxglm.loading.build import Loaded, load_model
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
+from mlxglm.system.awake import Awake
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Engine:
 
     def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
         """Returns when the model is loaded."""
-        self.sampling = default_sampling(location)
+        self.sampling = Sampling(**default_sampling(location))
         self.failure: Exception | None = None  # once set, the engine can never serve again
         self._capacity = settings.batch + settings.max_queue
         self._jobs: dict[int, Job] = {}  # queued and running, in order of arrival

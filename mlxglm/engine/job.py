@@ -13,7 +13,7 @@ from mlxglm.engine.events import Event, JobStatus, Progress, Stats
 from mlxglm.engine.lookup import PromptLookup
 from mlxglm.engine.request import Request
 from mlxglm.engine.sampler import Sampler
-from mlxglm.model.cache import LatentCache
+from mlxglm.model.cache import KVCache
 from mlxglm.model.mtp import MtpHead
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Job:
 class Run:
     """A job that has left the queue. While it decodes, the cache holds all of `tokens` but the last."""
 
-    def __init__(self, job: Job, cache: LatentCache, token_count: int) -> None:
+    def __init__(self, job: Job, cache: KVCache, token_count: int) -> None:
         self.job, self.cache = job, cache
         self.tokens = list(job.request.prompt)  # then the generated ones, a final stop token included
         self.sampler = Sampler(job.request, token_count)

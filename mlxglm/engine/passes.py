@@ -10,11 +10,11 @@ import numpy as np
 from mlxglm.engine.drafting import Drafter
 from mlxglm.engine.events import Progress, Stats
 from mlxglm.engine.job import Run
-from mlxglm.engine.prefix.cache import PrefixCache
 from mlxglm.model.glm import Glm
 from mlxglm.model.sweep import Sweep
 from mlxglm.model.tiling import Segment
 from mlxglm.ops.host import to_host
+from mlxglm.prompt_cache.cache import PromptCache
 
 READS_A_WRITE = 32  # An unfinished prefill is saved once it has read this many times what saving would write.
 SECONDS_A_WRITE = 60  # and no more often than this
@@ -63,7 +63,7 @@ class Pass:
 class Prefill(Pass):
     """One span of one long prompt, or several short prompts that share their reads."""
 
-    def __init__(self, runs: Sequence[Run], sweep: Sweep, model: Glm, prefixes: PrefixCache | None) -> None:
+    def __init__(self, runs: Sequence[Run], sweep: Sweep, model: Glm, prefixes: PromptCache | None) -> None:
         super().__init__(runs, sweep)
         self._model, self._prefixes = model, prefixes
         self._began, self._first_layer = time.perf_counter(), sweep.layers_done
@@ -115,11 +115,11 @@ class Prefill(Pass):
     def _report(self) -> None:
         """The time remaining goes by the clock, so it allows for the other requests that take turns."""
         layers, done = self._model.config.layers, self.sweep.layers_done
-        seconds_a_layer = (time.perf_counter() - self._began) / max(1, done - self._first_layer)
+        seconds_per_layer = (time.perf_counter() - self._began) / max(1, done - self._first_layer)
         for run, segment in self.segments.items():
             cached = run.job.stats.cached_tokens
             left = len(run.tokens) - segment.start - segment.count * done / layers  # in tokens through every layer
-            seconds_left = seconds_a_layer * layers * left / segment.count
+            seconds_left = seconds_per_layer * layers * left / segment.count
             run.job.emit(Progress(max(0.0, 1 - left / (len(run.tokens) - cached)), seconds_left, cached))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxglm.experts.work import Counters
-from mlxglm.model.cache import LatentCache
+from mlxglm.model.cache import KVCache
 from mlxglm.model.glm import Glm
 from mlxglm.model.layer import Layer
 from mlxglm.ops.host import to_host
@@ -22,11 +22,11 @@ class Timing:
     counters: Counters
 
     @property
-    def tokens_a_second(self) -> float:
+    def tokens_per_second(self) -> float:
         return self.tokens / self.seconds
 
 
-def time_passes(model: Glm, cache: LatentCache, passes: Sequence[Sequence[int]]) -> Timing:
+def time_passes(model: Glm, cache: KVCache, passes: Sequence[Sequence[int]]) -> Timing:
     """Feed each list of tokens in one pass, and compute the last one's logits, as generating would."""
     began, before = time.perf_counter(), model.counters
     for tokens in passes:
@@ -34,7 +34,7 @@ def time_passes(model: Glm, cache: LatentCache, passes: Sequence[Sequence[int]])
     return Timing(sum(map(len, passes)), time.perf_counter() - began, model.counters - before)
 
 
-def split_token_time(model: Glm, cache: LatentCache, tokens: Sequence[int]) -> dict[str, float]:
+def split_token_time(model: Glm, cache: KVCache, tokens: Sequence[int]) -> dict[str, float]:
     """Seconds a token. This adds a synchronisation to each layer, so it is not the run to take a speed from.
 
     `experts` includes routers and unrouted MLPs. `host` is the rest: the embedding and the head, and on a GPU the

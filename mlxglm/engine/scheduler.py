@@ -10,11 +10,11 @@ from mlxglm.engine.drafting import Drafter
 from mlxglm.engine.events import Finished, Progress, Stats
 from mlxglm.engine.job import Job, Run
 from mlxglm.engine.passes import Prefill, decode_step, metered
-from mlxglm.engine.prefix.cache import BLOCK_TOKENS, PrefixCache, shared_length
 from mlxglm.errors import MlxglmError, PeerError, ReadError
 from mlxglm.loading.build import Loaded
-from mlxglm.plan.settings import Settings
-from mlxglm.plan.tiles import SPAN_TOKENS
+from mlxglm.prompt_cache.cache import BLOCK_TOKENS, PromptCache, shared_length
+from mlxglm.settings import Settings
+from mlxglm.tiles import SPAN_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Scheduler:
         self._model, self._batch, self._token_count = loaded.model, settings.batch, token_count
         self._on_finished = on_finished
         self._drafter = Drafter(loaded.model, settings)
-        self.prefixes = PrefixCache(loaded, settings) if settings.prompt_cache != "off" else None
+        self.prefixes = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
         self.runs: list[Run] = []
         self.totals = Stats()
         self._prefills: list[Prefill] = []

@@ -20,7 +20,7 @@ from mlxglm.experts.link import START_SECONDS, Link
 from mlxglm.experts.store import ExpertStore
 from mlxglm.experts.work import Counters, Outputs, Round, Visit, cut_into_rounds
 from mlxglm.ops.host import to_host
-from mlxglm.plan.tiles import ROUND_ROWS
+from mlxglm.tiles import ROUND_ROWS
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mlxglm.checkpoint.formats import read_header
-from mlxglm.checkpoint.gguf.builds import is_gguf
-from mlxglm.checkpoint.index import Checkpoint, shard_fingerprint
-from mlxglm.checkpoint.uncached import open_uncached
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.checkpoint import Checkpoint, shard_fingerprint
+from mlxglm.formats.gguf.builds import is_gguf
+from mlxglm.formats.opening import read_header
+from mlxglm.system.uncached import open_uncached
 
 WANTED_OPEN_FILES = 10240  # the most that macOS grants; its default of 256 is too few for the shards and the sockets
 

@@ -1,7 +1,6 @@
 """Which experts to keep. A policy decides speed only, never a result."""
 
 from collections.abc import Mapping
-from typing import Protocol
 
 import numpy as np
 
@@ -11,23 +10,11 @@ WEIGHTS = (1.0, 0.3, 0.1, 0.0025)
 URGENCY = 0.5  # the bonus of the layer that runs next, over the one that just ran and must wait a whole token
 
 
-class Policy(Protocol):
-    """A key is `layer * experts + expert`."""
-
-    def use(self, layer: int, shares: Mapping[int, float]) -> list[int]:
-        """One pass needs these experts, each for this share of its tokens. Returns the keys that are not kept.
-
-        Those are experts that were held before, or were only just used.
-        """
-
-    def forget(self, key: int) -> None:
-        """A kept expert never arrived."""
-
-    def __contains__(self, key: int) -> bool: ...
-
-
 class DecayedCounts:
-    """One pool for all layers. A pass counts as one token however long it is, so a prompt cannot flush the cache."""
+    """One pool for all layers. A pass counts as one token however long it is, so a prompt cannot flush the cache.
+
+    A key is `layer * experts + expert`.
+    """
 
     def __init__(self, layers: int, experts: int, capacity: int) -> None:
         self._experts, self._capacity = experts, capacity
@@ -40,6 +27,7 @@ class DecayedCounts:
         self._lowest = np.full(layers, np.inf, np.float32)  # of each layer's scores
 
     def use(self, layer: int, shares: Mapping[int, float]) -> list[int]:
+        """Records that a pass needs these experts, each for this share of its tokens. Returns the keys to evict."""
         used, scores, counts = np.zeros(self._experts, np.float32), self._scores[layer], self._counts[layer]
         for expert, share in shares.items():
             used[expert] = scores[expert] = share

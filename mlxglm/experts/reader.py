@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from mlxglm.checkpoint.layout import PAGE, Layout, Read
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive
+from mlxglm.formats.layout import PAGE, Layout, Read
 
 log = logging.getLogger(__name__)
 
-THREADS_A_DRIVE = 8
+THREADS_PER_DRIVE = 8
 PIECE_BYTES = 8 << 20  # so that a single miss still keeps a drive's queue full, and can span drives
 SPEED_MEMORY = 0.98  # of a drive's measured speed, kept after each piece
 
@@ -65,7 +65,7 @@ class Reader:
         self._threads = [
             threading.Thread(target=self._serve, args=(lane,), name="mlxglm-reader", daemon=True)
             for lane in self._lanes
-            for _ in range(THREADS_A_DRIVE)
+            for _ in range(THREADS_PER_DRIVE)
         ]
         for thread in self._threads:
             thread.start()
@@ -88,7 +88,7 @@ class Reader:
 
     def close(self) -> None:
         for lane in self._lanes:
-            for _ in range(THREADS_A_DRIVE):
+            for _ in range(THREADS_PER_DRIVE):
                 lane.queue.put(None)
         for thread in set(self._threads) - {threading.current_thread()}:  # The collector may call this from any.
             thread.join()

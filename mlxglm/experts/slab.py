@@ -5,7 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxglm.checkpoint.layout import PAGE
+from mlxglm.formats.layout import PAGE
 
 BLOCK_BYTES = 1 << 30  # one array must stay under Metal's largest buffer, and an int32's worth of elements
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
-from mlxglm.checkpoint.layout import Layout
-from mlxglm.experts.policy import DecayedCounts, Policy
+from mlxglm.experts.policy import DecayedCounts
 from mlxglm.experts.reader import Load, Reader
 from mlxglm.experts.slab import Slot, allocate_slots
 from mlxglm.experts.work import Counters, Outputs, Round
+from mlxglm.formats.config import Config
+from mlxglm.formats.layout import Layout
 from mlxglm.ops.protocol import Mlp, Ops, Task
 from mlxglm.plan.slots import divide_slots, slot_sizes
 
@@ -26,7 +26,7 @@ class SizeClass(NamedTuple):
     """The slots of one size, and the policy that shares them among the layers whose experts have that size."""
 
     slot_bytes: int
-    policy: Policy
+    policy: DecayedCounts
     free: list[Slot]
     ready: dict[int, Slot]  # by the policy's key
 

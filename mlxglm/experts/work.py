@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlxglm.plan.tiles import ROUND_ROWS
+from mlxglm.tiles import ROUND_ROWS
 
 
 class Assignment(NamedTuple):

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.index import Checkpoint
 from mlxglm.experts.cluster import Cluster, owner_of, serve_experts
 from mlxglm.experts.drives import open_drives
 from mlxglm.experts.link import Link
 from mlxglm.experts.reader import Reader
 from mlxglm.experts.store import ExpertStore
+from mlxglm.formats.checkpoint import Checkpoint
+from mlxglm.formats.opening import open_checkpoint
 from mlxglm.loading.process import apply_limits
 from mlxglm.loading.resident import ResidentWeights
 from mlxglm.model.glm import Glm
@@ -23,7 +23,7 @@ from mlxglm.ops.protocol import Ops
 from mlxglm.plan.footprint import measure_footprint
 from mlxglm.plan.machine import this_machine
 from mlxglm.plan.memory import Plan, plan_memory, plan_worker
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _main_store(checkpoint: Checkpoint, reader: Reader, ops: Ops, plan: Plan, li
     def owns(layer: int, expert: int) -> bool:
         return link is None or owner_of(layer, expert, link.size) == link.rank
 
-    layouts = {layer: checkpoint.expert_layouts[layer] for layer in checkpoint.config.sparse_layers}
+    layouts = {layer: checkpoint.expert_layouts[layer] for layer in checkpoint.config.moe_layers}
     return ExpertStore(checkpoint.config, layouts, reader, ops, plan.expert_slots, plan.working_slots, owns)
 
 

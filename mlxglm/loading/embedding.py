@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.checkpoint.matrices import Matrix
-from mlxglm.checkpoint.shards import Extent
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive
+from mlxglm.formats.matrices import Matrix
+from mlxglm.formats.shards import Extent
 
 
 def read_rows(matrix: Matrix, rows: Sequence[int], drives: Sequence[Drive]) -> list[NDArray[np.uint8]]:

@@ -7,19 +7,20 @@ from typing import Any
 import mlx.core as mx
 
 from mlxglm.chat.tokenizer import ChatTokenizer
-from mlxglm.checkpoint.formats import read_config
-from mlxglm.checkpoint.locate import locate
 from mlxglm.errors import RequestError
+from mlxglm.formats.opening import read_config
+from mlxglm.hub.locate import locate
 from mlxglm.loading.build import load_model
-from mlxglm.model.cache import LatentCache
+from mlxglm.model.cache import KVCache
 from mlxglm.model.glm import Glm
-from mlxglm.plan.settings import Settings, parse_size, parse_switch
+from mlxglm.settings import Settings, parse_switch
+from mlxglm.sizes import parse_size
 
 
-class PromptCache:
+class LayerCaches:
     """All layers' cache as the single entry of mlx-lm's list."""
 
-    def __init__(self, latents: LatentCache) -> None:
+    def __init__(self, latents: KVCache) -> None:
         self.latents = latents
 
     @property
@@ -45,10 +46,10 @@ class Model:
     def __init__(self, glm: Glm) -> None:
         self._glm = glm
 
-    def make_cache(self) -> list[PromptCache]:
-        return [PromptCache(self._glm.make_cache())]
+    def make_cache(self) -> list[LayerCaches]:
+        return [LayerCaches(self._glm.make_cache())]
 
-    def __call__(self, tokens: mx.array, cache: Sequence[PromptCache] | None = None) -> mx.array:
+    def __call__(self, tokens: mx.array, cache: Sequence[LayerCaches] | None = None) -> mx.array:
         """[1, tokens] -> logits [1, tokens, vocab]. With a cache, the tokens continue what it holds."""
         if tokens.ndim != 2 or tokens.shape[0] != 1 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
             raise RequestError(f"The model takes token ids of shape [1, tokens], not {tokens.dtype} {tokens.shape}.")

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlxglm.plan.machine import Machine
 from mlxglm.plan.memory import Plan
-from mlxglm.plan.settings import MIB, format_size
+from mlxglm.sizes import MIB, format_size
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,19 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.index import Checkpoint
-from mlxglm.checkpoint.layout import ALIGNMENT, Placement, lay_out
-from mlxglm.checkpoint.matrices import Matrix
-from mlxglm.checkpoint.shards import read_tensor
 from mlxglm.encodings.grouped import INT8, UINT8
 from mlxglm.experts.reader import Reader
 from mlxglm.experts.slab import Slot, allocate_slots
+from mlxglm.formats import names
+from mlxglm.formats.checkpoint import Checkpoint
+from mlxglm.formats.layout import ALIGNMENT, Placement, lay_out
+from mlxglm.formats.matrices import Matrix
+from mlxglm.formats.shards import read_tensor
 from mlxglm.loading.embedding import read_rows
 from mlxglm.model.weights import UpProjections
 from mlxglm.ops.decoding import dequantize
 from mlxglm.ops.protocol import Mlp, Packed
-from mlxglm.plan.tiles import TILE_TOKENS
+from mlxglm.tiles import TILE_TOKENS
 
 Bytes = NDArray[np.uint8]
 

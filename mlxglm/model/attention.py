@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
+from mlxglm.formats.config import Config
 from mlxglm.model.cache import latent_name
 from mlxglm.model.indexer import Indexer
 from mlxglm.model.tiling import Tile, take

@@ -18,7 +18,7 @@ def index_key_name(layer: int) -> str:
     return f"index_keys.{layer}"
 
 
-class LatentCache:
+class KVCache:
     """Rows from `length` on mean nothing and are overwritten, so lowering `length` is an exact rollback."""
 
     def __init__(self, dtype: mx.Dtype, capacity: int, expected: int) -> None:

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.config import Config
 from mlxglm.errors import RequestError
 from mlxglm.experts.work import Counters, Source
-from mlxglm.model.cache import LatentCache, index_key_name, latent_name
+from mlxglm.formats import names
+from mlxglm.formats.config import Config
+from mlxglm.model.cache import KVCache, index_key_name, latent_name
 from mlxglm.model.layer import Layer
 from mlxglm.model.mtp import MtpHead
 from mlxglm.model.sweep import Stack, Sweep
 from mlxglm.model.tiling import Segment
 from mlxglm.model.weights import Weights
 from mlxglm.ops.protocol import Ops
-from mlxglm.plan.tiles import SPAN_TOKENS
+from mlxglm.tiles import SPAN_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,15 @@ class Glm:
         """A snapshot, over the main and the MTP experts."""
         return self.stack.experts.counters + (self.mtp.stack.experts.counters if self.mtp else Counters())
 
-    def make_cache(self, expected_tokens: int = 0) -> LatentCache:
-        return LatentCache(self.kv_dtype, self.context_length, expected_tokens)
+    def make_cache(self, expected_tokens: int = 0) -> KVCache:
+        return KVCache(self.kv_dtype, self.context_length, expected_tokens)
 
     def cache_tables(self, layers: int) -> list[str]:
         """The names of what the first `layers` layers cache. The MTP layer comes after the last main one."""
         indexed = [layer.number for layer in self.stack.layers[:layers] if layer.self_attn.indexer]
         return [*map(latent_name, range(layers)), *map(index_key_name, indexed)]
 
-    def begin(self, feeds: Sequence[tuple[LatentCache, Sequence[int]]]) -> Sweep:
+    def begin(self, feeds: Sequence[tuple[KVCache, Sequence[int]]]) -> Sweep:
         """A sweep that continues each cache with its tokens."""
         segments = [Segment(cache, cache.length, len(tokens)) for cache, tokens in feeds]
         longest = max(segment.start + segment.count for segment in segments)
@@ -74,7 +74,7 @@ class Glm:
     def head(self, states: mx.array) -> mx.array:
         return self.ops.linear(states, self.lm_head)
 
-    def states(self, tokens: Sequence[int], cache: LatentCache) -> mx.array:
+    def states(self, tokens: Sequence[int], cache: KVCache) -> mx.array:
         """Append `tokens` to the cache, and return their states after the final norm."""
         spans = []
         for first in range(0, len(tokens), SPAN_TOKENS):
@@ -83,7 +83,7 @@ class Glm:
             cache.length += len(span)
         return mx.concatenate(spans) if len(spans) > 1 else spans[0]
 
-    def logits(self, tokens: Sequence[int], cache: LatentCache) -> mx.array:
+    def logits(self, tokens: Sequence[int], cache: KVCache) -> mx.array:
         """Append `tokens` to the cache, and return [tokens, vocab]."""
         # mlx-lm asks for the logits of a whole prompt, and never evaluates them.
         return self.ops.linear(self.states(tokens, cache), self.lm_head, lazy=len(tokens) > 1)

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
+from mlxglm.formats.config import Config
 from mlxglm.model.cache import index_key_name
 from mlxglm.model.tiling import Tile, take
 from mlxglm.model.weights import Weights

@@ -2,9 +2,9 @@
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
-from mlxglm.checkpoint.names import layer_prefix
 from mlxglm.experts.routed import RoutedSum, Routes
+from mlxglm.formats.config import Config
+from mlxglm.formats.names import layer_prefix
 from mlxglm.model.attention import Attention
 from mlxglm.model.tiling import Tile, by_tiles
 from mlxglm.model.weights import Weights
@@ -36,7 +36,7 @@ class Layer:
         indexed = sparse_attention and number in c.indexer_layers
         self.self_attn = Attention(c, ops, weights, f"{prefix}self_attn.", number, indexed=indexed)
         self.post_attention_layernorm = weights.vector(f"{prefix}post_attention_layernorm.weight")
-        routed = number in c.sparse_layers or number == c.layers
+        routed = number in c.moe_layers or number == c.layers
         self.router = Router(c, ops, weights, f"{prefix}mlp.gate.") if routed else None
         self.mlp = weights.mlp(f"{prefix}mlp.shared_experts." if routed else f"{prefix}mlp.")
         self.rotates_experts = weights.rotates_experts(number)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
-from mlxglm.checkpoint.names import layer_prefix
 from mlxglm.experts.work import Source
-from mlxglm.model.cache import LatentCache
+from mlxglm.formats.config import Config
+from mlxglm.formats.names import layer_prefix
+from mlxglm.model.cache import KVCache
 from mlxglm.model.layer import Layer
 from mlxglm.model.sweep import Stack, Sweep
 from mlxglm.model.tiling import Segment
 from mlxglm.model.weights import Weights
 from mlxglm.ops.protocol import Ops
-from mlxglm.plan.tiles import TILE_TOKENS
+from mlxglm.tiles import TILE_TOKENS
 
 
 class MtpHead:
@@ -31,7 +31,7 @@ class MtpHead:
         norm = weights.vector(f"{prefix}shared_head.norm.weight")
         self.stack = Stack(c, ops, [self.layer], norm, experts, sparse_attention=False)
 
-    def remember(self, cache: LatentCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
+    def remember(self, cache: KVCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
         """Fill cache rows from `start` on. That needs neither attention nor experts."""
         attention = self.layer.self_attn
         for first in range(0, len(next_tokens), TILE_TOKENS):

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
 from mlxglm.experts.routed import routed_experts
 from mlxglm.experts.work import Source
+from mlxglm.formats.config import Config
 from mlxglm.model.layer import Layer
 from mlxglm.model.tiling import Segment, Tile, by_tiles, cut_into_tiles
 from mlxglm.ops.protocol import Ops

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.config import Config
-from mlxglm.model.cache import LatentCache
-from mlxglm.plan.tiles import SCORE_FLOATS, TILE_TOKENS
+from mlxglm.formats.config import Config
+from mlxglm.model.cache import KVCache
+from mlxglm.tiles import SCORE_FLOATS, TILE_TOKENS
 
 
 @dataclass(eq=False)
 class Segment:
     """The tokens that one sequence adds in a pass."""
 
-    cache: LatentCache
+    cache: KVCache
     start: int  # the first one's position
     count: int
     selections: dict[int, mx.array] = field(default_factory=dict)  # the last indexer's, by each group's first position
@@ -67,7 +67,7 @@ def cut_into_tiles(c: Config, segments: Sequence[Segment], *, sparse: bool) -> l
     return [Tile(mx.array(positions), stretches) for positions, stretches in tiles]
 
 
-def _floats_a_query(c: Config, end: int, *, sparse: bool) -> int:
+def _floats_per_query(c: Config, end: int, *, sparse: bool) -> int:
     return max(c.index_heads * end, c.index_topk * c.latent_dim) if sparse else c.heads * end
 
 
@@ -77,7 +77,7 @@ def _mark_batches(c: Config, stretches: list[Stretch]) -> None:
     for groups, i in places[:-1]:
         _, start, end, sparse, _ = groups[i]
         widened = end * (c.index_dim if sparse else c.latent_dim)
-        floats += widened + (end - start) * _floats_a_query(c, end, sparse=sparse)
+        floats += widened + (end - start) * _floats_per_query(c, end, sparse=sparse)
         if floats > SCORE_FLOATS // 8:
             groups[i], floats = groups[i]._replace(closes_batch=True), 0
 
@@ -85,7 +85,7 @@ def _mark_batches(c: Config, stretches: list[Stretch]) -> None:
 def _groups(c: Config, row_offset: int, start: int, end: int, first_sparse: int) -> Iterator[Queries]:
     while start < end:
         sparse = start >= first_sparse
-        most = max(1, SCORE_FLOATS // _floats_a_query(c, end, sparse=sparse))
+        most = max(1, SCORE_FLOATS // _floats_per_query(c, end, sparse=sparse))
         stop = min(start + most, end if sparse else min(end, first_sparse))
         yield Queries(slice(start + row_offset, stop + row_offset), start, stop, sparse)
         start = stop

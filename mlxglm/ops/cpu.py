@@ -13,10 +13,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import Kind
 from mlxglm.encodings.grouped import FLOATS
 from mlxglm.errors import SettingsError
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.codebooks import load_codebook
 from mlxglm.ops.hadamard import hadamard_rotate
 from mlxglm.ops.protocol import Packed, Task

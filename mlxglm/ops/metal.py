@@ -30,7 +30,7 @@ class MetalOps(ReferenceOps):
     def __init__(self, kernels: Collection[str] = KERNELS) -> None:
         self.kernels = frozenset(kernels)
         self._matvec = metal_matvec.Matvec()
-        self._indexer = metal_indexer.Indexer()
+        self._indexer = metal_indexer.IndexerKernels()
         self._blocks: dict[Kind, BlockKernels] = {
             KINDS[name]: BlockKernels(KINDS[name]) for name in BLOCK_KERNELS if name in self.kernels
         }

@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import Kind
 from mlxglm.encodings.kind import PIECE_COLUMNS
 from mlxglm.encodings.source import trace
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.codebooks import load_codebook
 from mlxglm.ops.metal_matvec import MAX_TASKS, PADDING
 from mlxglm.ops.metal_sources import load_kernel

@@ -22,7 +22,7 @@ def fits(tokens: int, heads: int, dim: int) -> bool:
     return tokens <= MAX_QUERIES and heads % SCORE_LANES == 0 and dim % 8 == 0 and query_bytes <= THREADGROUP_BYTES
 
 
-class Indexer:
+class IndexerKernels:
     def __init__(self) -> None:
         self._scores = load_kernel("index_scores", ["q", "weights", "keys"], "scores")
         self._count = load_kernel("count_digits", ["scores", "previous"], "records", "radix.h")

@@ -7,9 +7,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import Encoding
 from mlxglm.encodings.grouped import INT4, INT8, UINT8
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.metal_sources import load_kernel
 from mlxglm.ops.protocol import Packed, Task
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlxglm.checkpoint.layout import ALIGNMENT, Placement
 from mlxglm.encodings import KINDS, Encoding
 from mlxglm.encodings.grouped import INT4, INT8, UINT8
+from mlxglm.formats.layout import ALIGNMENT, Placement
 from mlxglm.ops.protocol import Mlp, Ops, Packed, Task
 from mlxglm.ops.random_weights import random_parts
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.layout import Placement
+from mlxglm.formats.layout import Placement
 
 
 class Packed(NamedTuple):

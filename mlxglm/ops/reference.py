@@ -5,12 +5,12 @@ from math import gcd
 
 import mlx.core as mx
 
-from mlxglm.checkpoint.layout import ALIGNMENT
 from mlxglm.encodings.grouped import FLOATS
+from mlxglm.formats.layout import ALIGNMENT
 from mlxglm.ops.decoding import affine_parts, dequantize
 from mlxglm.ops.hadamard import hadamard_rotate
 from mlxglm.ops.protocol import Packed, Task
-from mlxglm.plan.tiles import PANEL_WEIGHTS
+from mlxglm.tiles import PANEL_WEIGHTS
 
 
 class ReferenceOps:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from mlxglm.checkpoint.locate import RECOMMENDED_REPO
-from mlxglm.plan.footprint import GLM_5_2, Footprint, recommended_footprint, uniform_family
+from mlxglm.formats.config import GLM_5_2
+from mlxglm.hub.locate import RECOMMENDED_REPO
+from mlxglm.plan.footprint import Footprint, recommended_footprint, uniform_family
 
 QUALITY_SOURCE = (
     "Unsloth's figures for the same builds of GLM-5.3, read from a third party's copy of its page: how often the "
@@ -39,7 +40,7 @@ def published_builds() -> list[Build]:
     def unsloth(name: str, nbytes: int, resident_gb: float, quality: Quality | None = None) -> Build:
         return Build(name, f"unsloth/GLM-5.2-GGUF:{name}", nbytes, _gguf(nbytes, resident_gb), quality)
 
-    g64, layers = recommended_footprint(), len(GLM_5_2.sparse_layers)
+    g64, layers = recommended_footprint(), len(GLM_5_2.moe_layers)
     e8_experts = uniform_family(g64.main.unrouted_bytes, layers, 14_450_688, runs=3)
     e8 = replace(g64, main=e8_experts, has_blocks=True, is_rotated=True)
     return [
@@ -58,7 +59,7 @@ def published_builds() -> list[Build]:
 
 def _gguf(nbytes: int, resident_gb: float) -> Footprint:
     """Whatever is not resident is taken to be equal experts."""
-    c, layers = GLM_5_2, len(GLM_5_2.sparse_layers)
+    c, layers = GLM_5_2, len(GLM_5_2.moe_layers)
     unrouted = round(resident_gb * 1e9) - _INDEXER_BYTES + _EMBEDDING_BYTES
     expert = (nbytes - unrouted - _INDEXER_BYTES - _MTP_UNROUTED_BYTES - _UNUSED_BYTES) // ((layers + 1) * c.experts)
     return Footprint(

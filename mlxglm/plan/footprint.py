@@ -4,37 +4,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.config import Config
-from mlxglm.checkpoint.index import Checkpoint
-from mlxglm.checkpoint.layout import PAGE, lay_out
+from mlxglm.formats import names
+from mlxglm.formats.checkpoint import Checkpoint
+from mlxglm.formats.config import GLM_5_2, Config
+from mlxglm.formats.layout import PAGE, lay_out
 from mlxglm.plan.slots import divide_slots, slot_sizes
-
-GLM_5_2 = Config(
-    vocab=154880,
-    hidden=6144,
-    layers=78,
-    sparse_layers=tuple(range(3, 78)),
-    dense_width=12288,
-    expert_width=2048,
-    shared_width=2048,
-    experts=256,
-    experts_per_token=8,
-    routed_scale=2.5,
-    heads=64,
-    q_rank=2048,
-    kv_rank=512,
-    nope_dim=192,
-    rope_dim=64,
-    value_dim=256,
-    rope_theta=8e6,
-    norm_eps=1e-5,
-    index_heads=32,
-    index_dim=128,
-    index_topk=2048,
-    indexer_layers=(0, 1, *range(2, 78, 4)),
-    max_positions=1048576,
-)
 
 
 @dataclass(frozen=True)
@@ -69,7 +43,7 @@ class Footprint:
 
     @property
     def routed_experts(self) -> int:
-        return len(self.config.sparse_layers) * self.config.experts
+        return len(self.config.moe_layers) * self.config.experts
 
     @property
     def total_bytes(self) -> int:
@@ -98,7 +72,7 @@ def measure_footprint(checkpoint: Checkpoint) -> Footprint:
 
     used = Footprint(
         config=c,
-        main=family(sum(sizes.values()) - indexer - mtp, c.sparse_layers),
+        main=family(sum(sizes.values()) - indexer - mtp, c.moe_layers),
         mtp=family(mtp, (c.layers,)) if checkpoint.has_mtp else None,
         mtp_is_broken=checkpoint.mtp_is_broken,
         embedding_bytes=sizes[names.EMBEDDING],
@@ -139,7 +113,7 @@ def recommended_footprint() -> Footprint:
 
     return Footprint(
         config=c,
-        main=family(names.main_shapes(c), len(c.sparse_layers), 4),
+        main=family(names.main_shapes(c), len(c.moe_layers), 4),
         mtp=family(names.mtp_shapes(c), 1, 8),
         mtp_is_broken=False,
         embedding_bytes=nbytes({names.EMBEDDING: (c.vocab, c.hidden)}, 8),

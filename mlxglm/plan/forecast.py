@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlxglm.plan.footprint import Footprint, recommended_footprint
-from mlxglm.plan.tiles import SPAN_TOKENS
+from mlxglm.tiles import SPAN_TOKENS
 
 PROMPT_LENGTHS = (100, 2000, 16000)
 
@@ -21,9 +21,9 @@ TOKENS = (1, 32, 64, 128, 256, 2000)
 EXPERTS_NEEDED = (8, 98, 136, 175, 201, 256)
 
 COMPUTE_SECONDS = (0.21, 0.36)  # a token, without the disk: the fastest and slowest published for large Macs
-PREFILL_TOKENS_A_SECOND = (100.0, 10.0)  # 8 TFLOP/s of products; the only published figure
+PREFILL_TOKENS_PER_SECOND = (100.0, 10.0)  # 8 TFLOP/s of products; the only published figure
 DISK_USE = (1.0, 0.85)  # of the measured rate
-LINK_SECONDS = (0.0005, 0.002)  # assumed, for each sparse layer's exchange between Macs
+LINK_SECONDS = (0.0005, 0.002)  # assumed, for each MoE layer's exchange between Macs
 
 
 class Range(NamedTuple):
@@ -34,13 +34,13 @@ class Range(NamedTuple):
 @dataclass(frozen=True)
 class Forecast:
     hit_rate: Range
-    tokens_a_second: Range
+    tokens_per_second: Range
     first_token_seconds: dict[int, Range]  # by the prompt's length, with nothing of it cached
 
 
 def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float], macs: int = 1) -> Forecast:
     """`slots` counts those of all Macs, and each Mac has drives with `drive_rates`, in bytes a second."""
-    c, layers = footprint.config, len(footprint.config.sparse_layers)
+    c, layers = footprint.config, len(footprint.config.moe_layers)
     expert_bytes = footprint.main.expert_bytes / footprint.routed_experts
     cached_share = min(1.0, slots / footprint.routed_experts)
     size = min(1.0, footprint.main.unrouted_bytes / recommended_footprint().main.unrouted_bytes)
@@ -57,7 +57,7 @@ def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float
         for tokens in PROMPT_LENGTHS:
             needed = float(np.interp(tokens, TOKENS, EXPERTS_NEEDED)) / 256 * -(-tokens // SPAN_TOKENS)
             reads = needed * (1 - cached_share) * footprint.main.expert_bytes / (rate * macs)
-            compute = size * tokens / PREFILL_TOKENS_A_SECOND[end]
+            compute = size * tokens / PREFILL_TOKENS_PER_SECOND[end]
             times.append(reads + compute if end else max(reads, compute))  # at best they overlap fully
         prompt_seconds.append(times)
     return Forecast(
@@ -71,7 +71,7 @@ def _token_bytes(footprint: Footprint) -> float:
     """The weights that one token passes through. Smaller experts take as long to decode as int4 g64, so count that."""
     c, main = footprint.config, footprint.main
     expert = max(main.expert_bytes / footprint.routed_experts, 3 * c.hidden * c.expert_width * 9 / 16)
-    return main.unrouted_bytes - footprint.embedding_bytes + len(c.sparse_layers) * c.experts_per_token * expert
+    return main.unrouted_bytes - footprint.embedding_bytes + len(c.moe_layers) * c.experts_per_token * expert
 
 
 def _most_misses(experts: int, chance: float, macs: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from mlxglm.plan.settings import GIB
+from mlxglm.sizes import GIB
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from mlxglm.errors import SettingsError
 from mlxglm.plan.footprint import Footprint
 from mlxglm.plan.machine import Machine
-from mlxglm.plan.settings import GIB, MIB, Settings, format_size
-from mlxglm.plan.tiles import MAX_LOOKUP_TOKENS, PANEL_WEIGHTS, ROUND_ROWS, SCORE_FLOATS, SPAN_TOKENS, TILE_TOKENS
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB, MIB, format_size
+from mlxglm.tiles import MAX_LOOKUP_TOKENS, PANEL_WEIGHTS, ROUND_ROWS, SCORE_FLOATS, SPAN_TOKENS, TILE_TOKENS
 
 RUNTIME_RESERVE = 512 * MIB  # Python, MLX, the tokenizer and the tensor index
 ALLOCATOR_CACHE = 256 * MIB
@@ -137,7 +138,7 @@ def _itemize(footprint: Footprint, machine: Machine, settings: Settings, context
         "runtime_reserve": RUNTIME_RESERVE,
     }
     # The MTP layer caches as many experts as any other layer.
-    layers = len(c.sparse_layers)
+    layers = len(c.moe_layers)
     mtp_share = -(-head.slot_bytes * settings.macs // layers) if head else 0
     slots, working = _slots(footprint, settings, limit - sum(items.values()), mtp_share)
     mtp_slots = min(slots * settings.macs // layers, head.experts) if head else 0
@@ -166,7 +167,7 @@ def _slots(footprint: Footprint, settings: Settings, spare_bytes: int, mtp_share
     def cost(slots: int) -> int:
         return footprint.main.cache_bytes(slots) + slots * mtp_share
 
-    share = len(c.sparse_layers) * -(-c.experts // settings.macs)
+    share = len(c.moe_layers) * -(-c.experts // settings.macs)
     asked = min(settings.expert_slots or 0, share)
     affordable = (spare_bytes - cost(asked)) // slot_bytes
     working = max(c.experts_per_token, min(WORKING_TOKENS * c.experts_per_token, affordable))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from mlxglm.checkpoint.layout import Layout
+from mlxglm.formats.layout import Layout
 
 
 def slot_sizes(layouts: Mapping[int, Iterable[Layout]]) -> dict[int, int]:

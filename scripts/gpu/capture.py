@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from mlxglm.ops.metal import MetalOps
 from mlxglm.ops.metal_blocks import BlockKernels
-from mlxglm.ops.metal_indexer import Indexer
+from mlxglm.ops.metal_indexer import IndexerKernels
 from mlxglm.ops.protocol import Mlp, Packed, Task
 from scripts.gpu import cases
 from scripts.gpu.launch import Launch, Value
@@ -81,7 +81,7 @@ def capture(case: cases.Case) -> dict[str, Any]:
                 mx.zeros((positions, cases.INDEX_DIM), getattr(mx, dtype)),
             )
         case cases.TopK(tokens, positions):
-            indexer = Indexer()
+            indexer = IndexerKernels()
             return trace(lambda scores: indexer.top_positions(scores, cases.INDEX_COUNT), mx.zeros((tokens, positions)))
 
 

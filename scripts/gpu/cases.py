@@ -3,9 +3,9 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import KINDS, Encoding
 from mlxglm.encodings.grouped import INT4, INT8, UINT8
+from mlxglm.formats.layout import Placement
 
 HIDDEN = 6144
 INDEX_HEADS, INDEX_DIM, INDEX_COUNT = 32, 128, 2048

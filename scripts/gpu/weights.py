@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import torch
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import Kind
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.random_weights import random_blocks
 from scripts.gpu import cases
 

@@ -8,13 +8,13 @@ import pytest
 from rich.console import Console
 
 from mlxglm.chat import ChatTokenizer, Reply
-from mlxglm.checkpoint.locate import DEMO_FOLDER
 from mlxglm.cli.conversation import converse
 from mlxglm.cli.transcript import Transcript
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.events import Token
 from mlxglm.engine.request import Sampling
-from mlxglm.plan.settings import Settings
+from mlxglm.hub.locate import DEMO_FOLDER
+from mlxglm.settings import Settings
 
 TOKENIZER = ChatTokenizer(DEMO_FOLDER)
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlxglm.chat import ChatTokenizer
-from mlxglm.engine.defaults import default_sampling
 from mlxglm.engine.request import Sampling
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.sampling_defaults import default_sampling
 from tests.checkpoint.gguf_files import MINI, PARTS, mini, write
 from tests.engines import tokenizer as json_tokenizer
 from tests.expected import cases
@@ -60,7 +60,7 @@ def test_the_files_own_template_stop_ids_and_sampling_win(tmp_path):
     own = ChatTokenizer(path := with_keys(tmp_path, keys))
     assert own.decode(own.encode_chat([{"role": "user", "content": "Hi"}]).ids) == "[gMASK]Hi"
     assert 7 in own.stop_ids
-    assert default_sampling(path) == Sampling(temperature=0.7, top_p=0.95, top_k=0)
+    assert Sampling(**default_sampling(path)) == Sampling(temperature=0.7, top_p=0.95, top_k=0)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from mlxglm.chat import ChatTokenizer, render
-from mlxglm.checkpoint.locate import DEMO_FOLDER
 from mlxglm.errors import CheckpointError, RequestError
+from mlxglm.hub.locate import DEMO_FOLDER
 from tests.chat.cases import cases, tool, user
 
 PLAIN = Tokenizer.from_file(str(DEMO_FOLDER / "tokenizer.json"))

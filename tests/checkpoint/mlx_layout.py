@@ -6,9 +6,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.config import parse_config
-from mlxglm.checkpoint.locate import DEMO_FOLDER
+from mlxglm.formats import names
+from mlxglm.formats.config import parse_config
+from mlxglm.hub.locate import DEMO_FOLDER
 
 SHARDS = 7
 DEFAULT = {"group_size": 64, "bits": 4}
@@ -81,7 +81,7 @@ def _demo_weights(mtp):
     """mlx-lm drops the MTP layer."""
     c, tensors, weights = CONFIG, _load(DEMO_FOLDER), {}
     shapes = names.main_shapes(c) | names.indexer_shapes(c) | (names.mtp_shapes(c) if mtp else {})
-    for layer in (*c.sparse_layers, *[c.layers] * mtp):
+    for layer in (*c.moe_layers, *[c.layers] * mtp):
         for expert in range(c.experts):
             shapes |= names.expert_shapes(c, layer, expert)
     for name, shape in shapes.items():
@@ -101,7 +101,7 @@ def _as_modules(weights, mtp):
         kv_b = weights.pop(f"{at}self_attn.kv_b_proj.weight").reshape(c.heads, -1, c.kv_rank)
         weights[f"{at}self_attn.embed_q.weight"] = mx.contiguous(kv_b[:, : c.nope_dim].swapaxes(1, 2))
         weights[f"{at}self_attn.unembed_out.weight"] = mx.contiguous(kv_b[:, c.nope_dim :])
-        for projection in ("gate_proj", "up_proj", "down_proj") if layer in (*c.sparse_layers, c.layers) else ():
+        for projection in ("gate_proj", "up_proj", "down_proj") if layer in (*c.moe_layers, c.layers) else ():
             experts = [weights.pop(f"{at}mlp.experts.{e}.{projection}.weight") for e in range(c.experts)]
             weights[f"{at}mlp.switch_mlp.{projection}.weight"] = mx.stack(experts)
     return weights

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from mlxglm.checkpoint.config import parse_config, read_json_object
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.config import parse_config, read_json_object
 from tests.paths import FIXTURES
 
 TEXT = (FIXTURES / "glm-5.2-config.json").read_text()
@@ -18,7 +18,7 @@ def test_the_official_config_and_its_traps():
     c = parse_config(RAW)
     assert (c.nope_dim, c.rope_dim, c.value_dim, c.latent_dim) == (192, 64, 256, 576)
     assert c.rope_theta == 8e6 and isinstance(c.rope_theta, float)
-    assert c.sparse_layers == tuple(range(3, 78))
+    assert c.moe_layers == tuple(range(3, 78))
     assert c.indexer_layers == (0, 1, 2, *range(6, 78, 4))
     assert parse_config(RAW | {"head_dim": 64}) == c
 

@@ -9,13 +9,13 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from mlxglm.checkpoint import writer
-from mlxglm.checkpoint.convert import convert
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.job import Job
-from mlxglm.checkpoint.quantize import plan_recipes, quantize
-from mlxglm.checkpoint.shards import read_extent, read_shard
+from mlxglm.conversion import writer
+from mlxglm.conversion.convert import convert
+from mlxglm.conversion.quantize import plan_recipes, quantize
 from mlxglm.errors import CheckpointError, DownloadError
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.formats.shards import read_extent, read_shard
+from mlxglm.system.transfer import Transfer
 from tests.checkpoint.tools import (
     FP8,
     assert_same_tensors,
@@ -71,7 +71,7 @@ def test_the_size_of_a_band_does_not_matter(out, monkeypatch):
 def test_killed_midway_and_run_again(out):
     process = start_python(
         "import os, pathlib\n"
-        "from mlxglm.checkpoint.convert import convert\n"
+        "from mlxglm.conversion.convert import convert\n"
         f"convert(pathlib.Path({str(FP8)!r}), pathlib.Path({str(out)!r}), 'g64',\n"
         "        lambda label, done, total: done > total / 2 and os.kill(os.getpid(), 9))"
     )
@@ -117,7 +117,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
     recipes = plan_recipes(read_shard(tmp_path / "in.safetensors").tensors, {"w": (65536, 64)}, bits=4, group=64)
     tracemalloc.start()
     try:
-        writer.write_shard(tmp_path / "out.safetensors", recipes, "test", read_extent, Job())
+        writer.write_shard(tmp_path / "out.safetensors", recipes, "test", read_extent, Transfer())
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()

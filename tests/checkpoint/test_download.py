@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
-from mlxglm.checkpoint import remote
-from mlxglm.checkpoint.disk import writing_in
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.locate import DEMO_FOLDER, RECOMMENDED_REPO, locate
-from mlxglm.checkpoint.manifest import MANIFEST_NAME
-from mlxglm.checkpoint.remote import remote_checkpoint
 from mlxglm.errors import CheckpointError, DownloadError
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.hub import remote
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER, RECOMMENDED_REPO, locate
+from mlxglm.hub.manifest import MANIFEST_NAME
+from mlxglm.hub.remote import remote_checkpoint
+from mlxglm.system.files import writing_in
 from tests.checkpoint.tools import FP8, REPO, contents, edit_config, remove, replace_tensors, rot, run, start_python
 from tests.cli.running import mlxglm
 from tests.paths import CHECKPOINTS
@@ -118,7 +118,7 @@ def test_a_killed_download_resumes(hub, tmp_path, how):
         "import os, pathlib, signal\n"
         "os.environ['HF_HUB_DOWNLOAD_TIMEOUT'] = '1'\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from mlxglm.checkpoint.download import download\n"
+        "from mlxglm.hub.download import download\n"
         f"partial, once = pathlib.Path({str(partial)!r}), iter([True])\n"
         "def progress(*_):\n"
         "    if partial.exists() and partial.stat().st_size > 500_000 and next(once, False):\n"
@@ -176,7 +176,7 @@ def test_room_for_the_remainder_and_one_gib_is_required_up_front(hub, to, monkey
 def test_a_disk_that_fills_midway_loses_nothing(hub, tmp_path):
     process = start_python(
         "import pathlib, resource\n"
-        "from mlxglm.checkpoint.download import download\n"
+        "from mlxglm.hub.download import download\n"
         "resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))\n"
         f"download({REPO!r}, pathlib.Path({str(tmp_path)!r}))"
     )

@@ -9,20 +9,20 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mlxglm.checkpoint import names
-from mlxglm.checkpoint.formats import open_checkpoint
 from mlxglm.encodings import KINDS
 from mlxglm.errors import CheckpointError
+from mlxglm.formats import names
+from mlxglm.formats.opening import open_checkpoint
 from mlxglm.loading.build import load_model
 from mlxglm.model import layer
 from mlxglm.ops.metal import MetalOps
 from mlxglm.ops.random_weights import random_blocks
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 from tests.checkpoint.mlx_layout import CONFIG, RAW_CONFIG
 from tests.expected import BACKENDS, feed, model_of
 from tests.paths import FIXTURES
 
-C = replace(CONFIG, hidden=768, expert_width=256, shared_width=256, layers=3, sparse_layers=(1, 2), experts=6)
+C = replace(CONFIG, hidden=768, expert_width=256, shared_width=256, layers=3, moe_layers=(1, 2), experts=6)
 RAW = {key: value for key, value in RAW_CONFIG.items() if key != "mlp_layer_types"} | {
     **{"hidden_size": 768, "moe_intermediate_size": 256, "num_hidden_layers": 3, "n_routed_experts": 6},
     **{"first_k_dense_replace": 1},

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.locate import DEMO_FOLDER
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER
 from mlxglm.model.tiling import Segment
 from tests.checkpoint.mlx_layout import write_mlx_layout
 from tests.checkpoint.tools import FP8, REPO, edit_config, load_all, load_shard, remove, replace_tensors, run

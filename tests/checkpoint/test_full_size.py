@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from mlxglm.checkpoint.download import known_flaws
-from mlxglm.checkpoint.safetensors_folder import assemble_folder
-from mlxglm.checkpoint.shards import collector_paused, parse_shard
+from mlxglm.formats.safetensors_folder import assemble_folder
+from mlxglm.formats.shards import collector_paused, parse_shard
+from mlxglm.hub.download import known_flaws
 from tests.paths import FIXTURES
 
 RAW = json.loads((FIXTURES / "glm-5.2-config.json").read_text())

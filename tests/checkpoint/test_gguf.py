@@ -13,15 +13,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.gguf.chat_data import gguf_chat_data
-from mlxglm.checkpoint.gguf.header import parse_part, read_part
-from mlxglm.checkpoint.gguf.model import assemble_gguf
-from mlxglm.checkpoint.locate import locate
-from mlxglm.checkpoint.shards import read_extent
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.config import GLM_5_2
+from mlxglm.formats.gguf.chat_data import gguf_chat_data
+from mlxglm.formats.gguf.header import parse_part, read_part
+from mlxglm.formats.gguf.model import assemble_gguf
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.formats.shards import read_extent
+from mlxglm.hub.locate import locate
 from mlxglm.plan.builds import published_builds
-from mlxglm.plan.footprint import GLM_5_2, measure_footprint
+from mlxglm.plan.footprint import measure_footprint
 from tests.checkpoint.gguf_files import (
     MINI,
     PARTS,

@@ -6,12 +6,12 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.gguf.header import FIRST_READ_BYTES
-from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
-from mlxglm.checkpoint.remote import remote_checkpoint
 from mlxglm.errors import CheckpointError, DownloadError
+from mlxglm.formats.gguf.header import FIRST_READ_BYTES
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER, locate
+from mlxglm.hub.remote import remote_checkpoint
 from mlxglm.plan.footprint import measure_footprint
 from tests.checkpoint.gguf_files import MINI, PARTS, Type, write_mini
 from tests.checkpoint.tools import rot, run
@@ -143,8 +143,8 @@ def test_another_file_of_the_same_name_is_not_overwritten(hub, tmp_path):
 
 def test_a_file_too_large_for_one_request_comes_in_ranges(hub, files, monkeypatch):
     hub.largest_response = 1 << 20
-    monkeypatch.setattr("mlxglm.checkpoint.hub.LARGEST_PLAIN_FILE", 1 << 20)
-    monkeypatch.setattr("mlxglm.checkpoint.hub.RANGE_BYTES", 1 << 20)
+    monkeypatch.setattr("mlxglm.hub.client.LARGEST_PLAIN_FILE", 1 << 20)
+    monkeypatch.setattr("mlxglm.hub.client.RANGE_BYTES", 1 << 20)
     hub.faults[SINGLE_NAME] = [("status", 503)] * 3
     with pytest.raises(DownloadError, match="keeps what has arrived"):
         download(SINGLE)

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
 from mlxglm.errors import CheckpointError
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER, locate
 from tests.checkpoint.tools import REPO, contents
 
 

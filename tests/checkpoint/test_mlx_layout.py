@@ -3,12 +3,12 @@ import shutil
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.overlay import OFFICIAL_REPO, add_overlay
-from mlxglm.checkpoint.shards import read_extent
+from mlxglm.conversion.overlay import OFFICIAL_REPO, add_overlay
 from mlxglm.encodings import Encoding
 from mlxglm.encodings.grouped import AFFINE, FLOATS
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.formats.shards import read_extent
 from tests.checkpoint.mlx_layout import write_dequantized, write_mlx_layout
 from tests.checkpoint.tools import FP8, edit_config, load_all, remove, replace_tensors, run
 from tests.expected import BACKENDS, arrays, feed, model_of

@@ -3,12 +3,12 @@ import os
 import pytest
 from safetensors import safe_open
 
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
-from mlxglm.checkpoint.overlay import OFFICIAL_REPO, add_overlay
-from mlxglm.checkpoint.remote import FIRST_READ_BYTES
-from mlxglm.checkpoint.strays import OVERLAY_NAME
+from mlxglm.conversion.overlay import OFFICIAL_REPO, add_overlay
 from mlxglm.errors import CheckpointError, DownloadError, SettingsError
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.formats.strays import OVERLAY_NAME
+from mlxglm.hub.locate import DEMO_FOLDER, locate
+from mlxglm.hub.remote import FIRST_READ_BYTES
 from tests.checkpoint.tools import (
     FP8,
     REPO,
@@ -59,7 +59,7 @@ def test_range_reads_give_the_converters_bytes(hub, folder):
 
 
 def test_tensors_of_several_bands(hub, folder, monkeypatch):
-    monkeypatch.setattr("mlxglm.checkpoint.writer.BAND_VALUES", 1)
+    monkeypatch.setattr("mlxglm.conversion.writer.BAND_VALUES", 1)
     assert_same_tensors(load_shard(add_overlay(folder)), INDEXER)
 
 

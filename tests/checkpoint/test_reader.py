@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.layout import ALIGNMENT, PAGE, lay_out
-from mlxglm.checkpoint.matrices import Matrix
-from mlxglm.checkpoint.shards import Extent, parse_shard
 from mlxglm.encodings import Encoding
 from mlxglm.encodings.grouped import FLOATS, INT8
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.layout import ALIGNMENT, PAGE, lay_out
+from mlxglm.formats.matrices import Matrix
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.formats.shards import Extent, parse_shard
 from tests.checkpoint.tools import FP8, edit_config, load_all, remove, replace_tensors, rot, start_python
 from tests.paths import CHECKPOINTS
 
@@ -236,7 +236,7 @@ def test_litter_is_ignored_and_identity_follows_the_weights(folder):
 def test_opening_a_checkpoint_loads_no_slow_library():
     process = start_python(
         "import sys\n"
-        "from mlxglm.checkpoint import formats, locate\n"
+        "from mlxglm.formats import opening as formats\nfrom mlxglm.hub import locate\n"
         "formats.open_checkpoint(locate.locate('demo'))\n"
         "sys.stderr.write(str({'mlx', 'ml_dtypes', 'huggingface_hub'} & set(sys.modules)))"
     )

@@ -4,11 +4,11 @@ import shutil
 
 import numpy as np
 
-from mlxglm.checkpoint.convert import convert
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.formats import open_checkpoint
-from mlxglm.checkpoint.locate import DEMO_FOLDER
-from mlxglm.checkpoint.overlay import add_overlay
+from mlxglm.conversion.convert import convert
+from mlxglm.conversion.overlay import add_overlay
+from mlxglm.formats.opening import open_checkpoint
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER
 from tests.checkpoint.tools import FP8, REPO, remove, run
 from tests.expected import arrays, feed, model_of
 from tests.paths import FIXTURES

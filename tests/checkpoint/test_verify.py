@@ -6,11 +6,11 @@ import shlex
 import pytest
 from huggingface_hub import hf_hub_download
 
-from mlxglm.checkpoint.disk import writing_in
-from mlxglm.checkpoint.download import download
-from mlxglm.checkpoint.locate import DEMO_FOLDER, locate
-from mlxglm.checkpoint.manifest import MANIFEST_NAME
 from mlxglm.errors import CheckpointError
+from mlxglm.hub.download import download
+from mlxglm.hub.locate import DEMO_FOLDER, locate
+from mlxglm.hub.manifest import MANIFEST_NAME
+from mlxglm.system.files import writing_in
 from tests.checkpoint.tools import REPO, contents, remove, rot, run
 
 DEMO = contents(DEMO_FOLDER)

@@ -8,11 +8,11 @@ import pytest
 
 from mlxglm.engine import passes
 from mlxglm.engine.events import Progress
-from mlxglm.engine.prefix import disk, folder
-from mlxglm.engine.prefix.cache import PrefixCache, shared_length
-from mlxglm.engine.prefix.entry import Entry
-from mlxglm.engine.prefix.memory import MemoryTier
 from mlxglm.engine.request import Request
+from mlxglm.prompt_cache import disk, folder
+from mlxglm.prompt_cache.cache import PromptCache, shared_length
+from mlxglm.prompt_cache.entry import Entry
+from mlxglm.prompt_cache.memory import MemoryTier
 from tests.engines import GREEDY, assert_case, case_request, engine_of, layer_log, run, run_together, tokenizer
 from tests.expected import cases
 from tests.paths import CHECKPOINTS, FIXTURES
@@ -81,13 +81,13 @@ def test_an_edit_keeps_everything_before_it_and_is_logged(caplog):
 
 
 def test_restored_mtp_rows_equal_computed_ones_up_to_an_edit(tmp_path, monkeypatch):
-    tables, save = [], PrefixCache.save
+    tables, save = [], PromptCache.save
 
     def spy(self, tokens, cache, **options):
         tables.append(cache.view("latents.6", 0, cache.length).copy())
         save(self, tokens, cache, **options)
 
-    monkeypatch.setattr(PrefixCache, "save", spy)
+    monkeypatch.setattr(PromptCache, "save", spy)
     edited = list(cases("mini-g64")["tool_add"]["prompt_ids"])
     edited[128] += 1  # The last row of the second block depends on it.
     cached_tokens(tmp_path / "warm", mtp="on")

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from mlxglm.engine.defaults import default_sampling
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.engine.sampler import Sampler, candidates
 from mlxglm.errors import CheckpointError
+from mlxglm.formats.sampling_defaults import default_sampling
 from tests.paths import CHECKPOINTS
 
 
@@ -70,10 +70,10 @@ def test_logprobs_are_the_models_own():
 
 
 def test_defaults_come_from_the_checkpoint(tmp_path):
-    assert default_sampling(CHECKPOINTS["mini-g64"]) == Sampling(temperature=1.0, top_p=0.95)
-    assert default_sampling(tmp_path) == Sampling()
+    assert Sampling(**default_sampling(CHECKPOINTS["mini-g64"])) == Sampling(temperature=1.0, top_p=0.95)
+    assert Sampling(**default_sampling(tmp_path)) == Sampling()
     (tmp_path / "generation_config.json").write_bytes(b'\xef\xbb\xbf{\r\n"top_k": 5}')
-    assert default_sampling(tmp_path).top_k == 5
+    assert default_sampling(tmp_path) == {"top_k": 5}
     (tmp_path / "generation_config.json").write_text('{"top_p": "high"}')
     with pytest.raises(CheckpointError, match="top_p"):
         default_sampling(tmp_path)

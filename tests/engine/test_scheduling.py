@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from mlxglm.engine.awake import Awake
 from mlxglm.engine.events import Finished, Progress, Token
 from mlxglm.errors import BusyError, ReadError
+from mlxglm.system.awake import Awake
 from tests.engines import Pending, assert_case, case_request, engine_of, layer_log, run, run_together
 
 SHORT_CASES = ["hello", "identity", "sum_thinking", "repeat_multibyte", "chinese_emoji"]

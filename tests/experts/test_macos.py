@@ -9,12 +9,13 @@ import sys
 import mlx.core as mx
 import pytest
 
-from mlxglm.checkpoint.uncached import open_uncached
 from mlxglm.loading.process import apply_limits
 from mlxglm.plan.footprint import recommended_footprint
 from mlxglm.plan.machine import Machine, this_machine
 from mlxglm.plan.memory import plan_memory
-from mlxglm.plan.settings import GIB, Settings
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB
+from mlxglm.system.uncached import open_uncached
 
 
 def test_shards_are_opened_with_f_nocache(monkeypatch):

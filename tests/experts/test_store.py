@@ -7,16 +7,16 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.layout import PAGE
 from mlxglm.errors import CheckpointError, ReadError
 from mlxglm.experts import reader, slab
 from mlxglm.experts.drives import Drive
 from mlxglm.experts.policy import DecayedCounts
 from mlxglm.experts.store import ExpertStore
 from mlxglm.experts.work import cut_into_rounds
+from mlxglm.formats.layout import PAGE
 from mlxglm.loading.build import load_model
-from mlxglm.plan.settings import Settings
-from mlxglm.plan.tiles import ROUND_ROWS
+from mlxglm.settings import Settings
+from mlxglm.tiles import ROUND_ROWS
 from tests.expected import arrays, feed, model_of
 from tests.paths import CHECKPOINTS
 

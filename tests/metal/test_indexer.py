@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlxglm.ops.metal import MetalOps
-from mlxglm.ops.metal_indexer import Indexer
+from mlxglm.ops.metal_indexer import IndexerKernels
 from mlxglm.ops.metal_trials import select_trial
 from mlxglm.ops.reference import ReferenceOps, index_scores
 
@@ -20,7 +20,7 @@ def test_scores(metal, tokens, positions, heads, dim, dtype):
     q, weights, keys = (mx.array(rng.standard_normal(shape, np.float32)) for shape in shapes)
     keys = keys.astype(dtype)
     expected = index_scores(q, weights, keys)
-    np.testing.assert_allclose(Indexer().scores(q, weights, keys), expected, rtol=1e-5, atol=2e-4)
+    np.testing.assert_allclose(IndexerKernels().scores(q, weights, keys), expected, rtol=1e-5, atol=2e-4)
 
 
 SCORES = {
@@ -40,7 +40,7 @@ def assert_exact_top_k(scores, count):
     scores = scores.astype(np.float32)
     visible = [row[: positions - tokens + token + 1] for token, row in enumerate(scores)]
     expected = [np.sort(np.argsort(-row, kind="stable")[:count]) for row in visible]
-    np.testing.assert_array_equal(Indexer().top_positions(mx.array(scores), count), expected)
+    np.testing.assert_array_equal(IndexerKernels().top_positions(mx.array(scores), count), expected)
 
 
 @pytest.mark.parametrize("kind", SCORES)
@@ -56,7 +56,7 @@ def test_top_k_at_the_limits_of_size(metal, tokens, positions, count):
 
 def test_nan_scores_still_give_valid_positions(metal):
     scores = np.random.default_rng(0).choice([np.nan, -np.nan, 1.0], (1, 300)).astype(np.float32)
-    chosen = Indexer().top_positions(mx.array(scores), 64)[0].tolist()
+    chosen = IndexerKernels().top_positions(mx.array(scores), 64)[0].tolist()
     assert chosen == sorted(set(chosen) & set(range(300)))
 
 

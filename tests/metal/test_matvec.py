@@ -2,9 +2,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import Encoding
 from mlxglm.encodings.grouped import AFFINE, FLOATS, INT4
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.decoding import dequantize
 from mlxglm.ops.metal import MetalOps
 from mlxglm.ops.metal_trials import (

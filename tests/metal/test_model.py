@@ -8,7 +8,7 @@ import pytest
 from mlxglm.loading.build import load_model
 from mlxglm.ops.metal import MetalOps
 from mlxglm.ops.reference import ReferenceOps
-from mlxglm.plan.settings import Settings
+from mlxglm.settings import Settings
 from tests.expected import arrays, feed
 from tests.paths import CHECKPOINTS
 

@@ -4,8 +4,8 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import KINDS, Encoding
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.protocol import Packed
 from mlxglm.ops.random_weights import random_blocks
 from tests.paths import FIXTURES

@@ -5,9 +5,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import KINDS, Encoding, Kind
 from mlxglm.errors import SettingsError
+from mlxglm.formats.layout import Placement
 from mlxglm.ops.backends import choose_ops
 from mlxglm.ops.decoding import dequantize
 from mlxglm.ops.hadamard import hadamard_rotate

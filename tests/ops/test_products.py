@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxglm.checkpoint.layout import Placement
 from mlxglm.encodings import KINDS, Encoding
 from mlxglm.encodings.grouped import AFFINE, INT4, INT8, UINT8
 from mlxglm.encodings.source import c_header
 from mlxglm.errors import SettingsError
+from mlxglm.formats.layout import Placement
 from mlxglm.ops import backends, cpu
 from mlxglm.ops.protocol import Packed
 from tests.expected import BACKENDS

@@ -5,16 +5,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxglm.checkpoint.config import parse_config
 from mlxglm.errors import SettingsError
+from mlxglm.experts.disk_speed import measure_disk
+from mlxglm.formats.config import GLM_5_2, parse_config
 from mlxglm.plan.builds import published_builds
-from mlxglm.plan.disk import measure_disk
-from mlxglm.plan.footprint import GLM_5_2, Family, recommended_footprint
+from mlxglm.plan.footprint import Family, recommended_footprint
 from mlxglm.plan.forecast import forecast_speed
 from mlxglm.plan.machine import Machine, mac_with
 from mlxglm.plan.memory import plan_memory, plan_worker
-from mlxglm.plan.settings import GIB, Settings, parse_size
 from mlxglm.plan.slots import divide_slots
+from mlxglm.settings import Settings
+from mlxglm.sizes import GIB, parse_size
 from tests.paths import FIXTURES
 
 G64 = recommended_footprint()
@@ -102,7 +103,7 @@ def test_the_published_builds_have_their_sizes_and_smaller_is_faster():
     speeds = [
         forecast_speed(
             b.footprint, plan_memory(b.footprint, machine, Settings()).expert_slots, [5e9]
-        ).tokens_a_second.high
+        ).tokens_per_second.high
         for b in builds
         if b.name.startswith("UD-")
     ]
@@ -128,18 +129,18 @@ def test_bad_sizes(text):
 
 
 def test_the_forecast_is_near_published_runs_and_grows_with_bandwidth():
-    m1_ultra = forecast_speed(PER_ROW, 4900, [6.89e9]).tokens_a_second  # Colibri measured 1.50 with learned pins
+    m1_ultra = forecast_speed(PER_ROW, 4900, [6.89e9]).tokens_per_second  # Colibri measured 1.50 with learned pins
     assert 0.8 < m1_ultra.low < m1_ultra.high < 1.5
     one, two_drives, two_macs = (
         forecast_speed(G64, *arguments) for arguments in ((300, [5e9]), (300, [5e9, 5e9]), (1100, [5e9], 2))
     )
-    assert 1.7 < two_drives.tokens_a_second.high / one.tokens_a_second.high < 2
-    assert 1.4 < two_macs.tokens_a_second.high / one.tokens_a_second.high < 2
+    assert 1.7 < two_drives.tokens_per_second.high / one.tokens_per_second.high < 2
+    assert 1.4 < two_macs.tokens_per_second.high / one.tokens_per_second.high < 2
     times = list(one.first_token_seconds.values())
     assert times == sorted(times)
     assert times[1].low == pytest.approx(G64.main.expert_bytes / 5e9, rel=0.02)
 
 
 def test_measuring_a_disk_leaves_nothing_behind(tmp_path):
-    assert measure_disk(tmp_path / "not" / "yet", seconds=0.01).bytes_a_second > 0
+    assert measure_disk(tmp_path / "not" / "yet", seconds=0.01).bytes_per_second > 0
     assert not list(tmp_path.iterdir())

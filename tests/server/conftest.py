@@ -1,9 +1,9 @@
 import pytest
 
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.locate import DEMO_FOLDER
 from mlxglm.engine.engine import Engine
-from mlxglm.plan.settings import Settings
+from mlxglm.hub.locate import DEMO_FOLDER
+from mlxglm.settings import Settings
 from tests.server.harness import running_server
 from tests.server.scripted import ScriptedEngine
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from mlxglm.chat import ChatTokenizer
-from mlxglm.checkpoint.locate import DEMO_FOLDER
+from mlxglm.hub.locate import DEMO_FOLDER
 from tests.server.harness import CHAT, HELLO, MESSAGES, RESPONSES, running_server
 from tests.server.scripted import ScriptedEngine
 

@@ -1,0 +1,1 @@
+"""Quantizing the official weights into container shards."""

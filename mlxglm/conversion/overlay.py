@@ -1,0 +1,115 @@
+"""The indexer overlay: the sparse-attention weights that published containers lack.
+
+They are 0.2 GB spread over 107 GB of the official FP8 repository, so they are fetched by range reads.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mlxglm.conversion.quantize import Reader, plan_recipes
+from mlxglm.conversion.writer import write_shard
+from mlxglm.encodings.grouped import FLOATS
+from mlxglm.errors import CheckpointError
+from mlxglm.formats import names
+from mlxglm.formats.config import Config, read_json_object
+from mlxglm.formats.opening import holds_gguf, open_checkpoint, read_config
+from mlxglm.formats.safetensors_folder import (
+    assemble_folder,
+    holds_indexer,
+    identifying_tensors,
+    merge_tensors,
+    overlay_folder,
+)
+from mlxglm.formats.shards import DIGEST_KEY, Extent, Tensor, read_shard, read_tensor, shard_paths
+from mlxglm.formats.strays import OVERLAY_NAME, read_shards
+from mlxglm.hub.client import Repo, list_repo
+from mlxglm.hub.hashes import digest_matches
+from mlxglm.hub.locate import snapshot_repo
+from mlxglm.hub.remote import CONNECTIONS, remote_shards
+from mlxglm.system.files import writing_in
+from mlxglm.system.transfer import ShowProgress, Transfer, quiet
+
+OFFICIAL_REPO = "zai-org/GLM-5.2-FP8"
+
+
+class OtherModelError(CheckpointError):
+    """The checkpoint has GLM-5.2's architecture, but other weights or another format, so trying again cannot help."""
+
+
+def add_overlay(folder: Path, progress: ShowProgress = quiet) -> Path | None:
+    """The overlay's path, or None if the checkpoint already has a sound indexer. A damaged overlay is replaced."""
+    if holds_gguf(folder):
+        if open_checkpoint(folder).has_indexer:
+            return None
+        raise OtherModelError(
+            f"{folder} has no indexer, and none can be added to a GGUF. The published builds have it."
+        )
+    config = read_config(folder)
+    shards = read_shards(config, folder, [path for path in shard_paths(folder) if path.name != OVERLAY_NAME])
+    if holds_indexer(config, shards):
+        open_checkpoint(folder)  # Refuses an indexer that is there only in part.
+        return None
+    assemble_folder(folder, read_json_object(folder / "config.json"), shards)  # Refuses an incomplete checkpoint.
+
+    identifying = identifying_tensors(config, shards)
+    beside, apart = folder / OVERLAY_NAME, overlay_folder(identifying) / OVERLAY_NAME
+    if os.path.lexists(beside):
+        path = beside
+    else:
+        # A snapshot mirrors its repository, and the Hub client deletes it with the revision.
+        path = beside if os.access(folder, os.W_OK) and not snapshot_repo(folder) else apart
+    if _is_sound(path, config):
+        return None
+
+    repo = list_repo(OFFICIAL_REPO)
+    official = merge_tensors(remote_shards(repo, progress))
+    _require_same_model(folder, identifying, official, _reader(repo, Transfer()))
+    recipes = plan_recipes(official, names.indexer_shapes(config), bits=8)
+    with writing_in(path.parent):
+        extents = [t.extent for recipe in recipes for t in (recipe.source, recipe.block_scales) if t]
+        write_shard(path, recipes, f"{repo.id}@{repo.revision}", _prefetch(repo, extents, progress), Transfer())
+    return path
+
+
+def _reader(repo: Repo, transfer: Transfer) -> Reader:
+    return lambda extent: repo.read(Path(extent.path).name, extent.offset, extent.nbytes, transfer)
+
+
+def _prefetch(repo: Repo, extents: Sequence[Extent], progress: ShowProgress) -> Reader:
+    """Fetch each tensor whole, since the Hub limits the rate of requests, and serve its parts from memory."""
+    transfer = Transfer("Fetching the indexer", sum(extent.nbytes for extent in extents), progress)
+    fetched = dict(zip(extents, transfer.map(_reader(repo, transfer), extents, CONNECTIONS), strict=True))
+
+    def read(part: Extent) -> bytes:
+        whole = next(e for e in extents if e.path == part.path and 0 <= part.offset - e.offset < e.nbytes)
+        start = part.offset - whole.offset
+        return fetched[whole][start : start + part.nbytes]
+
+    return read
+
+
+def _is_sound(path: Path, config: Config) -> bool:
+    try:
+        shard = read_shard(path)
+    except CheckpointError:
+        return False
+    complete = names.indexer_shapes(config).keys() <= shard.tensors.keys()
+    return complete and (DIGEST_KEY not in shard.metadata or digest_matches(shard, Transfer()))
+
+
+def _require_same_model(folder: Path, ours: Mapping[str, Tensor], official: Mapping[str, Tensor], read: Reader) -> None:
+    """GLM-5.3 and fine-tunes have the same shapes, and a foreign indexer would silently choose the wrong keys."""
+    for name, tensor in ours.items():
+        values, theirs = read_tensor(tensor), official.get(name)
+        if (
+            theirs is None
+            or theirs.dtype not in FLOATS
+            or not np.array_equal(read_tensor(theirs, read).astype(values.dtype).ravel(), values.ravel())
+        ):
+            raise OtherModelError(
+                f"{folder} is not GLM-5.2: its {name} differs from the one in {OFFICIAL_REPO}, so that indexer does "
+                "not belong to it. `mlxglm convert` on the model's own FP8 or BF16 release keeps its indexer."
+            )

@@ -1,0 +1,67 @@
+"""Writes one shard of a container, a band of rows at a time.
+
+The safetensors library needs a whole shard in memory. The order of tensors here is the library's: F32 before U8, each
+by name, which puts an expert's three matrices side by side.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+
+from mlxglm.conversion.quantize import FP8_BLOCK, Reader, Recipe
+from mlxglm.formats.shards import DIGEST_KEY, SOURCE_KEY, VERSION, VERSION_KEY, WIDTHS
+from mlxglm.system.files import replacing
+from mlxglm.system.transfer import Transfer
+
+BAND_VALUES = 1 << 20
+THREADS = 8
+
+
+def output_bytes(recipes: Sequence[Recipe]) -> int:
+    return sum(prod(shape) * WIDTHS[dtype] for r in recipes for dtype, shape in r.outputs().values())
+
+
+def write_shard(path: Path, recipes: Sequence[Recipe], source: str, read: Reader, transfer: Transfer) -> None:
+    """`transfer` advances by `output_bytes(recipes)`. `source` says in the metadata what it was made from."""
+    entries: dict[str, Mapping[str, object]] = {}
+    spans, end = {}, 0
+    for dtype, name, shape in sorted((d, n, s) for recipe in recipes for n, (d, s) in recipe.outputs().items()):
+        spans[name] = end, (nbytes := prod(shape) * WIDTHS[dtype])
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + nbytes)}
+        end += nbytes
+
+    def header(digest: str) -> bytes:
+        metadata = {VERSION_KEY: VERSION, SOURCE_KEY: source, DIGEST_KEY: digest}
+        text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    start = len(header("0" * 64))
+    with replacing(path) as file:
+
+        def write_band(band: tuple[Recipe, range]) -> None:
+            recipe, rows = band
+            for name, data in zip(recipe.outputs(), recipe.encode(rows.start, len(rows), read), strict=True):
+                offset, nbytes = spans[name]
+                _write_at(file.fileno(), data, start + offset + rows.start * (nbytes // recipe.rows))
+                transfer.advance(len(data))
+
+        transfer.map(write_band, [(recipe, rows) for recipe in recipes for rows in _bands(recipe)], THREADS)
+        file.seek(start)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        _write_at(file.fileno(), header(digest), 0)
+
+
+def _bands(recipe: Recipe) -> list[range]:
+    step = FP8_BLOCK * max(BAND_VALUES // (FP8_BLOCK * recipe.cols), 1)
+    return [range(first, min(first + step, recipe.rows)) for first in range(0, recipe.rows, step)]
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    """A disk that fills up takes part of a write, and only the next one fails."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written

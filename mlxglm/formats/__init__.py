@@ -1,0 +1,1 @@
+"""Checkpoint formats. Each turns its files into a config, named matrices and chat data."""

@@ -1,0 +1,67 @@
+"""What a checkpoint says about text, as plain data, and how a safetensors folder stores that."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlxglm.errors import CheckpointError
+from mlxglm.formats.config import read_json_object
+
+_RESTORE = "Restore the file that came with the checkpoint."
+
+
+class Source(NamedTuple):
+    text: str
+    path: Path  # for messages
+
+
+class ChatData(NamedTuple):
+    tokenizer: Source  # in the form of tokenizer.json
+    named_tokens: dict[str, str]  # `eos_token` and its kin
+    stop_ids: list[int]
+    template: Source | None
+
+
+def folder_chat_data(folder: Path, *, with_template: bool) -> ChatData:
+    tokenizer = read_source(
+        folder / "tokenizer.json", "Name the folder that holds the model, or run `mlxglm download`."
+    )
+    config = _read_config(folder / "tokenizer_config.json")
+    stop_ids = _eos_ids(folder / "config.json") + _eos_ids(folder / "generation_config.json")
+    return ChatData(tokenizer, _named_tokens(config), stop_ids, _template(folder, config) if with_template else None)
+
+
+def read_source(path: Path, cure: str) -> Source:
+    try:
+        return Source(path.read_text(encoding="utf-8-sig"), path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. {cure}") from None
+    except UnicodeDecodeError:
+        raise CheckpointError(f"{path} is not UTF-8 text. {cure}") from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file: converted checkpoints often lack one."""
+    return read_json_object(path) if path.exists() else {}
+
+
+def _eos_ids(path: Path) -> list[int]:
+    value = _read_config(path).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(token_id) is not int for token_id in ids):
+        raise CheckpointError(f"eos_token_id in {path} must be a number or a list of numbers. {_RESTORE}")
+    return ids
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Older files write a token as an object."""
+    tokens = {key: value for key, value in config.items() if key.endswith("_token")}
+    texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in tokens.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _template(folder: Path, config: Mapping[str, Any]) -> Source | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_source(path, _RESTORE)
+    text = config.get("chat_template")
+    return Source(text, folder / "tokenizer_config.json") if isinstance(text, str) else None

@@ -1,0 +1,61 @@
+"""Opening a checkpoint of any format. Its location is a folder of safetensors files, or the first part of a GGUF."""
+
+from pathlib import Path
+from typing import Any
+
+from mlxglm.formats.chat_data import ChatData, folder_chat_data
+from mlxglm.formats.checkpoint import Checkpoint
+from mlxglm.formats.config import Config, parse_config, read_json_object
+from mlxglm.formats.gguf.builds import is_gguf, only_build, part_paths
+from mlxglm.formats.gguf.chat_data import gguf_chat_data, gguf_sampling
+from mlxglm.formats.gguf.header import read_part
+from mlxglm.formats.gguf.model import gguf_config, open_gguf
+from mlxglm.formats.safetensors_folder import open_folder
+from mlxglm.formats.shards import Shard, collector_paused, read_shard, shard_paths
+
+
+def location_of(path: Path) -> Path:
+    """From a checkpoint's folder, or any part of a GGUF."""
+    if not path.is_dir():
+        return part_paths(path)[0]
+    return path if shard_paths(path) and (path / "config.json").exists() else only_build(path) or path
+
+
+def holds_gguf(location: Path) -> bool:
+    return is_gguf(location) and not location.is_dir()
+
+
+def folder_of(location: Path) -> Path:
+    return location.parent if holds_gguf(location) else location
+
+
+@collector_paused()
+def open_checkpoint(path: Path) -> Checkpoint:
+    location = location_of(path)
+    return open_gguf(location) if holds_gguf(location) else open_folder(location)
+
+
+def read_config(location: Path) -> Config:
+    if holds_gguf(location):
+        return gguf_config(read_part(location))
+    return parse_config(read_json_object(location / "config.json"), str(location / "config.json"))
+
+
+def read_chat_data(location: Path, *, with_template: bool) -> ChatData:
+    """Needs no weights: a folder's side files will do, or a GGUF's first part."""
+    if holds_gguf(location):
+        return gguf_chat_data(read_part(location))
+    return folder_chat_data(location, with_template=with_template)
+
+
+def read_sampling(path: Path) -> tuple[dict[str, Any], Path]:
+    """The sampling defaults, under the names of generation_config.json, and the file that they came from."""
+    location = location_of(path)
+    if holds_gguf(location):
+        return gguf_sampling(read_part(location)), location
+    file = location / "generation_config.json"
+    return read_json_object(file) if file.exists() else {}, file
+
+
+def read_header(path: Path) -> Shard:
+    return read_part(path) if is_gguf(path) else read_shard(path)

@@ -1,0 +1,1 @@
+"""Checkpoints from the Hugging Face Hub: downloading them, finding them again, and checking their hashes."""

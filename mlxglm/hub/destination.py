@@ -1,0 +1,107 @@
+"""Where a download's files go: a plain folder, or a snapshot of the Hub cache that other tools can use too."""
+
+import logging
+import os
+from pathlib import Path
+
+from mlxglm.errors import DownloadError
+from mlxglm.formats.opening import folder_of
+from mlxglm.hub import locate
+from mlxglm.hub.client import Repo, list_repo
+from mlxglm.hub.manifest import File, read_manifest
+
+log = logging.getLogger(__name__)
+
+
+class Destination:
+    def __init__(self, location: Path) -> None:
+        self.location, self.folder = location, folder_of(location)
+        snapshot = locate.snapshot_of(self.folder)
+        self.blobs = snapshot.parents[1] / "blobs" if snapshot else None
+
+    def path(self, file: File) -> Path:
+        return self.folder / file.name
+
+    def partial(self, file: File) -> Path:
+        """Named by the hash, so that only the same content is ever resumed."""
+        if self.blobs:
+            return self.blobs / f"{file.digest}.incomplete"
+        return self.folder / f".{file.digest}.incomplete"
+
+    def link_cached(self, file: File) -> None:
+        """Use a blob that came with another revision. It has yet to be checked."""
+        if self.blobs:
+            self.blobs.mkdir(exist_ok=True)
+            if not self.path(file).exists() and (self.blobs / file.digest).is_file():
+                self._link(file, self.blobs)
+
+    def publish(self, file: File) -> None:
+        """Give a whole, checked partial file its name."""
+        if self.blobs is None:
+            self.partial(file).replace(self.path(file))
+            return
+        self.partial(file).replace(self.blobs / file.digest)
+        self._link(file, self.blobs)
+
+    def _link(self, file: File, blobs: Path) -> None:
+        blob, link = Path(os.path.relpath(blobs / file.digest, self.folder)), self.folder / f".{file.name}.tmp"
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to(blob)
+        except OSError:  # On a volume without links, the Hub cache keeps the file itself in the snapshot.
+            link = self.folder / blob
+        link.replace(self.path(file))
+
+
+def choose_destination(hub_id: str, to: Path | None, revision: str | None) -> tuple[Repo, Destination]:
+    """An earlier download is continued where it is, at its own revision, even if the repository has moved on."""
+    repo_id, build = locate.split_model(hub_id)
+    to = to and to.expanduser().resolve()
+    if to and (snapshot := locate.snapshot_of(to)) and (cached := locate.snapshot_repo(snapshot)) != repo_id:
+        raise DownloadError(f"{to} holds {cached}. Name that repository, or choose another folder.")
+    repo, location = _for_build(repo_id, build, to, revision) if build else _for_folder(repo_id, to, revision)
+    if not to and not folder_of(location).exists() and (gone := locate.vanished_folder(repo.hub_id)):
+        log.warning("%s was downloaded to %s, which is not there. Starting again in the Hub cache.", hub_id, gone)
+    return repo, Destination(location)
+
+
+def _for_folder(repo_id: str, to: Path | None, revision: str | None) -> tuple[Repo, Path]:
+    folder = to or locate.downloaded_folder(repo_id)
+    earlier = _revision_at(folder, repo_id) if folder else None
+    repo = list_repo(repo_id, revision or earlier or locate.AUDITED_REVISIONS.get(repo_id)).choose_build(None)
+    if folder is None:
+        return repo, locate.cache_storage(repo_id) / "snapshots" / repo.revision
+    return repo, folder.with_name(repo.revision) if locate.snapshot_repo(folder) else folder
+
+
+def _for_build(repo_id: str, wanted: str, to: Path | None, revision: str | None) -> tuple[Repo, Path]:
+    here = _builds_in(to, repo_id) if to else locate.downloaded_builds(repo_id)
+    # A piece of a name may pick out one build here and several on the Hub, so only the Hub can say what it means.
+    name = next((name for name in here if name.lower() == wanted.lower()), None)
+    latest = None if name else list_repo(repo_id, revision).choose_build(wanted)
+    name = name or (latest and latest.build) or wanted
+    first = here.get(name)
+    revision = revision or (_revision_at(first, f"{repo_id}:{name}") if first else None)
+    repo = latest if latest and revision in (None, latest.revision) else list_repo(repo_id, revision).choose_build(name)
+
+    folder = first.parent if first else to
+    if folder is None or (snapshot := locate.snapshot_of(folder)):
+        snapshots = snapshot.parent if folder and snapshot else locate.cache_storage(repo_id) / "snapshots"
+        folder = snapshots / repo.revision / repo.folder
+    elif not first and folder.name != repo.folder.name and not any((folder / n).exists() for n in repo.files):
+        folder /= repo.folder
+    return repo, folder / next(iter(repo.files))
+
+
+def _builds_in(to: Path, repo_id: str) -> dict[str, Path]:
+    """Those of the repository that an earlier `download --to` left."""
+    return {
+        name: first for folder in locate.build_folders(to) for first, name in locate.own_builds(folder, repo_id).items()
+    }
+
+
+def _revision_at(location: Path, hub_id: str) -> str | None:
+    if snapshot := locate.snapshot_of(folder_of(location)):
+        return snapshot.name
+    manifest = read_manifest(location)
+    return manifest.revision if manifest and manifest.repo == hub_id else None

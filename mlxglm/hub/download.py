@@ -1,0 +1,203 @@
+"""Getting a repository onto a disk: judged before it starts, resumed to the byte, and every file hashed."""
+
+import hashlib
+import logging
+import os
+import shutil
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlxglm.errors import CheckpointError, DownloadError
+from mlxglm.formats.checkpoint import Checkpoint
+from mlxglm.formats.opening import read_header
+from mlxglm.formats.shards import Shard, read_extent, shard_paths
+from mlxglm.formats.strays import OVERLAY_NAME
+from mlxglm.hub import locate
+from mlxglm.hub.client import Repo
+from mlxglm.hub.destination import Destination, choose_destination
+from mlxglm.hub.hashes import HASHING_THREADS
+from mlxglm.hub.manifest import File, Manifest, read_manifest
+from mlxglm.hub.remote import inspect_repo
+from mlxglm.system.files import chunks_of, require_space, size_of, writing_in
+from mlxglm.system.transfer import ShowProgress, Transfer, quiet
+
+log = logging.getLogger(__name__)
+
+CONNECTIONS = 8
+
+
+def download(hub_id: str, to: Path | None = None, revision: str | None = None, progress: ShowProgress = quiet) -> Path:
+    """Fetch whatever is missing or damaged, and return the checkpoint's location."""
+    if not locate.HUB_ID.fullmatch(hub_id):
+        raise DownloadError(
+            f"{hub_id} is not a Hub id. Write it as owner/name or owner/name:build, and name a folder with --to."
+        )
+    repo, destination = choose_destination(hub_id, to, revision)
+    remote = inspect_repo(repo, progress)
+    if not repo.build and "tokenizer.json" not in repo.files:
+        raise CheckpointError(f"{hub_id} has no tokenizer.json, so it cannot run. Choose another repository.")
+    for flaw in known_flaws(remote):
+        log.warning("%s %s %s does not have this flaw.", hub_id, flaw, locate.RECOMMENDED_REPO)
+    used = {shard.path.name for shard in remote.shards if shard.tensors}
+    strays = {name for name in repo.files if name.endswith(".safetensors")} - used
+    # One that an earlier download fetched stays in the manifest, or it would look like another checkpoint's.
+    skipped = {name for name in strays if not destination.path(repo.files[name]).exists()}
+    repo = replace(repo, files={name: file for name, file in repo.files.items() if name not in skipped})
+
+    with writing_in(destination.folder):
+        manifest = _survey(repo, destination, progress)
+        wanted = [file for file in repo.files.values() if file.name not in manifest.checked]
+        _resume_cut_shards(remote.shards, wanted, destination)
+        remainder = sum(file.nbytes - _arrived(file, destination) for file in wanted)
+        require_space(destination.folder, remainder, "choose another volume with `--to DIR`")
+        manifest.write(destination.location)
+        _remember(repo, destination.folder)
+        total = sum(file.nbytes for file in repo.files.values())
+        _fetch_all(
+            repo, wanted, destination, manifest, Transfer("Downloading", total, progress, done=total - remainder)
+        )
+        manifest.finished = True
+        manifest.write(destination.location)
+    return destination.location
+
+
+def known_flaws(checkpoint: Checkpoint) -> list[str]:
+    flaws = []
+    layers = checkpoint.config.moe_layers
+    # A narrow matrix with a single group of 64 is not at fault.
+    experts = (matrix for layer in layers for matrix in checkpoint.experts[layer][0] if matrix.cols > 64)
+    if any(matrix.is_per_row_int4 for matrix in experts):
+        flaws.append("has per-row int4 experts, which are reported to cause thinking loops and endless answers.")
+    if checkpoint.mtp_is_broken:
+        flaws.append("has an int4 MTP layer, whose drafts are almost never accepted.")
+    return flaws
+
+
+def _survey(repo: Repo, destination: Destination, progress: ShowProgress) -> Manifest:
+    """Find the files that are already right. Those that no earlier download vouches for are hashed."""
+    earlier = read_manifest(destination.location) or Manifest("", "", {})
+    unknown, good = [], []
+    for file in repo.files.values():
+        destination.link_cached(file)
+        if earlier.vouches_for(file, destination.path(file)):
+            good.append(file)
+        elif size_of(destination.path(file)) == file.nbytes:
+            unknown.append(file)
+    transfer = Transfer("Hashing the files already here", sum(file.nbytes for file in unknown), progress)
+    matched = transfer.map(lambda file: file.matches(destination.path(file), transfer), unknown, HASHING_THREADS)
+    good += [file for file, matches in zip(unknown, matched, strict=True) if matches]
+
+    checked = {file.name: destination.path(file).stat().st_mtime_ns for file in good}
+    is_ours = (earlier.repo, earlier.revision) == (repo.hub_id, repo.revision)
+    if not is_ours and destination.blobs is None:
+        _refuse_other_checkpoint(repo, destination.folder, checked)
+    return Manifest(repo.hub_id, repo.revision, repo.files, checked, finished=is_ours and earlier.finished)
+
+
+def _refuse_other_checkpoint(repo: Repo, folder: Path, checked: dict[str, int]) -> None:
+    """Containers all name their shards alike. Damage explains a few wrong hashes, but not another size."""
+    paths = [path for path in shard_paths(folder) if path.name != OVERLAY_NAME or path.name in repo.files]
+    if repo.build:  # Other builds may lie beside it.
+        paths = [folder / name for name in repo.files]
+    others = [path.name for path in paths if path.name not in checked and _is_whole(path)]
+    strangers = [name for name in others if name not in repo.files or size_of(folder / name) != repo.files[name].nbytes]
+    if strangers or len(others) > sum(path.name in checked for path in paths):
+        raise DownloadError(
+            f"{folder} holds another checkpoint: {(strangers or others)[0]} is not from {repo.hub_id} at revision "
+            f"{repo.revision[:7]}. Choose an empty folder with `--to DIR`, or move that file away."
+        )
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        read_header(path)
+    except CheckpointError:
+        return False
+    return True
+
+
+def _resume_cut_shards(shards: Sequence[Shard], wanted: Sequence[File], destination: Destination) -> None:
+    """A shard that another tool or a copy left unfinished becomes our partial file, if its header is the right one."""
+    headers = {shard.path.name: shard for shard in shards}
+    for file in wanted:
+        path = destination.path(file)
+        source = destination.blobs / file.digest if destination.blobs and path.is_symlink() else path
+        is_cut = file.name in headers and _arrived(file, destination) < size_of(source) < file.nbytes
+        if is_cut and not source.is_symlink() and _starts_like(source, headers[file.name]):
+            source.replace(destination.partial(file))
+
+
+def _starts_like(path: Path, shard: Shard) -> bool:
+    try:
+        return hashlib.sha256(read_extent(shard.header._replace(path=str(path)))).hexdigest() == shard.header_sha256
+    except CheckpointError:
+        return False
+
+
+def _arrived(file: File, destination: Destination) -> int:
+    nbytes = size_of(destination.partial(file))
+    return nbytes if nbytes <= file.nbytes else 0
+
+
+def _remember(repo: Repo, folder: Path) -> None:
+    """Lets the Hub id find a folder outside the cache, so that no later command starts the download again."""
+    link = locate.download_link(repo.hub_id)
+    try:
+        if not folder.is_relative_to(locate.cache_storage(repo.id)):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder)
+    except OSError as error:
+        log.warning("Cannot write %s: %s. Give later commands the folder, not the Hub id.", link, error.strerror)
+
+
+def _fetch_all(
+    repo: Repo, files: Sequence[File], destination: Destination, manifest: Manifest, transfer: Transfer
+) -> None:
+    """A file with a wrong hash does not hold up the rest."""
+    manifest_lock = threading.Lock()
+    partial_locks = {file.digest: threading.Lock() for file in files}  # Equal files share a partial file.
+
+    def fetch(file: File) -> None:
+        path = destination.path(file)
+        with partial_locks[file.digest]:
+            # A bad partial file or one bad transfer is mended by the second attempt, which starts from nothing.
+            if not any(_fetch(repo, file, destination, transfer) for _ in range(2)):
+                return
+            if path.suffix in (".json", ".jinja") and path.is_file():
+                log.warning("%s differs from the repository's. The old one is now %s.bak.", path, file.name)
+                shutil.copyfile(path, f"{path}.bak")
+            destination.publish(file)
+        with manifest_lock:
+            manifest.checked[file.name] = path.stat().st_mtime_ns
+            manifest.write(destination.location)
+
+    transfer.map(fetch, files, CONNECTIONS)
+    if wrong := [file.name for file in files if file.name not in manifest.checked]:
+        raise DownloadError(
+            f"{', '.join(wrong)} arrived twice with the wrong hash. Every other file is in {destination.folder}. "
+            "Run the same command again, without a mirror or proxy if you use one."
+        )
+
+
+def _fetch(repo: Repo, file: File, destination: Destination, transfer: Transfer) -> bool:
+    """Complete the partial file, and delete it if its hash is wrong."""
+    partial, arrived, hasher = destination.partial(file), _arrived(file, destination), file.hasher()
+    with partial.open("ab") as out:
+        out.truncate(arrived)
+        for chunk in chunks_of(partial):
+            hasher.update(chunk)
+            transfer.advance(0)
+        for chunk in repo.stream_to_end(file.name, arrived, transfer):
+            out.write(chunk)
+            hasher.update(chunk)
+        out.flush()
+        os.fsync(out.fileno())
+    if hasher.hexdigest() == file.digest:
+        return True
+    log.warning("%s does not match its hash.", file.name)
+    partial.unlink()
+    transfer.advance(-file.nbytes)
+    return False

@@ -1,0 +1,166 @@
+"""From what a user calls a model to its location: a folder, or a GGUF's first part. Nothing here uses the network."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from mlxglm.errors import CheckpointError
+from mlxglm.formats.gguf.builds import gguf_files, is_gguf, match_builds, name_builds, part_paths
+from mlxglm.formats.opening import location_of
+from mlxglm.formats.shards import shard_paths
+from mlxglm.hub.manifest import builds_with_manifests, manifest_path, read_manifest
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.+/-]+)?")
+DEMO = "demo"
+DEMO_FOLDER = Path(__file__).resolve().parents[1] / "demo"
+RECOMMENDED_REPO = "mastouri/GLM-5.2-colibri-int4-g64-with-int8-mtp"
+AUDITED_REVISIONS = {RECOMMENDED_REPO: "fd9b461ac7cae4b921470d0db12230c6505bd03c"}
+BUILD_DEPTH = 2  # folders between a repository's top and a build's parts, at most
+
+
+def is_hub_id(model: str) -> bool:
+    names_a_file = is_gguf(Path(model)) and ":" not in model
+    return HUB_ID.fullmatch(model) is not None and not names_a_file and not Path(model).exists()
+
+
+def split_model(hub_id: str) -> tuple[str, str | None]:
+    """The repository and the build."""
+    repo_id, _, build = hub_id.partition(":")
+    return repo_id, build or None
+
+
+def locate(model: str) -> Path:
+    """The location of `model`: `demo`, a folder, any part of a GGUF, or a Hub id whose download has finished."""
+    location = find_location(model)
+    if is_hub_id(model) and (manifest := read_manifest(location)) and not manifest.finished:
+        raise CheckpointError(
+            f"The download of {manifest.repo} has not finished. Run `mlxglm download {manifest.repo}` to resume it."
+        )
+    return location
+
+
+def find_location(model: str) -> Path:
+    """Like `locate`, but an unfinished download will do."""
+    if model == DEMO:
+        return DEMO_FOLDER
+    if not is_hub_id(model):
+        if model and ((path := Path(model).expanduser()).is_dir() or (is_gguf(path) and path.is_file())):
+            return location_of(path)
+        raise CheckpointError(
+            f"{model} is not a folder or a .gguf file that exists. Give a checkpoint's path, a Hub id (owner/name, or "
+            "owner/name:build) or `demo`."
+        )
+    repo_id, build = split_model(model)
+    if found := (None if build else downloaded_folder(repo_id)) or _downloaded_build(repo_id, build):
+        return found
+    if gone := vanished_folder(model):
+        raise CheckpointError(
+            f"{model} was downloaded to {gone}, which is not there. Connect that volume, give the folder's new "
+            f"path, or run `mlxglm download {model}`."
+        )
+    raise CheckpointError(f"{model} is not a folder and has not been downloaded. Run `mlxglm download {model}`.")
+
+
+def _downloaded_build(repo_id: str, wanted: str | None) -> Path | None:
+    builds = downloaded_builds(repo_id)
+    matches = match_builds(builds, wanted) if wanted else list(builds)
+    if len(matches) > 1:
+        choices = "".join(f"\n  {repo_id}:{name}" for name in matches)
+        raise CheckpointError(f"{len(matches)} builds of {repo_id} have been downloaded. Name one:{choices}")
+    return builds[matches[0]] if matches else None
+
+
+def downloaded_builds(repo_id: str) -> dict[str, Path]:
+    """The first part of the best copy of each: our latest finished download, else the one with most parts."""
+    ranked = []
+    for name, first in _copies_of_builds(repo_id):
+        manifest, parts = read_manifest(first), sum(part.exists() for part in part_paths(first))
+        finished_at = manifest_path(first).stat().st_mtime if manifest and manifest.finished and parts else 0
+        if parts or (manifest and not manifest.finished):
+            ranked.append((name, finished_at, parts, first))
+    return {name: first for name, _, _, first in sorted(ranked)}
+
+
+def _copies_of_builds(repo_id: str) -> Iterator[tuple[str, Path]]:
+    for link in _build_links(repo_id):
+        yield from ((name, first) for first, name in own_builds(link.resolve(), repo_id).items())
+    for snapshot in cache_storage(repo_id).glob("snapshots/*"):
+        folders = build_folders(snapshot)
+        found = name_builds(path.relative_to(snapshot) for folder in folders for path in gguf_files(folder))
+        names = {snapshot / first: name for name, first in found.items()}  # The Hub client's have no manifest.
+        for folder in folders:
+            names |= own_builds(folder, repo_id)
+        yield from ((name, first) for first, name in names.items())
+
+
+def own_builds(folder: Path, repo_id: str) -> dict[Path, str]:
+    """The first part and the name of each build of the repository that `download` put in the folder."""
+    manifests = {first: read_manifest(first) for first in builds_with_manifests(folder)}
+    ids = {first: split_model(manifest.repo) for first, manifest in manifests.items() if manifest}
+    return {first: build for first, (repo, build) in ids.items() if repo == repo_id and build}
+
+
+def build_folders(top: Path) -> list[Path]:
+    return [top, *(folder for depth in range(1, BUILD_DEPTH + 1) for folder in top.glob("[!.]*/" * depth))]
+
+
+def downloaded_folder(repo_id: str) -> Path | None:
+    """The best copy of a repository, whole or not: our latest finished download, else the one with most shards."""
+    storage = cache_storage(repo_id)
+    main = storage / "refs" / "main"
+    main_commit = main.read_text(errors="replace").strip() if main.is_file() else None
+    ranked = []
+    for folder in [download_link(repo_id).resolve(), *storage.glob("snapshots/*")]:
+        manifest, shards = read_manifest(folder), len(shard_paths(folder))
+        # The folder that `--to` named may have been reused since. A snapshot's own path says what it holds.
+        if manifest.repo == repo_id if manifest else shards and snapshot_repo(folder):
+            finished_at = manifest_path(folder).stat().st_mtime if manifest and manifest.finished and shards else 0
+            ranked.append((finished_at, shards, folder.name == main_commit, folder))
+    return max(ranked)[-1] if ranked else None
+
+
+def home_of(hub_id: str) -> Path:
+    """Where the checkpoint is, or where `download` would put it."""
+    try:
+        return find_location(hub_id)
+    except CheckpointError:
+        return cache_storage(split_model(hub_id)[0])
+
+
+def vanished_folder(hub_id: str) -> Path | None:
+    repo_id, build = split_model(hub_id)
+    links = [link for link in _build_links(repo_id) if (build or "").lower() in link.name.partition(":")[2].lower()]
+    gone = (link for link in (download_link(hub_id), *links) if link.is_symlink() and not link.exists())
+    return next((link.readlink() for link in gone), None)
+
+
+def download_link(hub_id: str) -> Path:
+    """A symbolic link to the folder where `download --to` last put this repository, or this build of it."""
+    return platformdirs.user_data_path("mlxglm") / "downloads" / hub_id.replace("/", "--")
+
+
+def _build_links(repo_id: str) -> list[Path]:
+    link = download_link(repo_id)
+    return sorted(link.parent.glob(f"{link.name}:*"))
+
+
+def cache_storage(repo_id: str) -> Path:
+    """The repository's folder in the Hub cache, with `blobs`, `refs` and `snapshots`."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{repo_id.replace('/', '--')}").absolute()
+
+
+def snapshot_repo(folder: Path) -> str | None:
+    """The Hub id, if `folder` is a snapshot in any Hub cache."""
+    snapshots = folder.resolve().parent
+    if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
+        return snapshots.parent.name.removeprefix("models--").replace("--", "/")
+    return None
+
+
+def snapshot_of(folder: Path) -> Path | None:
+    """The snapshot that `folder` is, or that holds it as a build's folder."""
+    return next((f for f in (folder, *folder.resolve().parents[:BUILD_DEPTH]) if snapshot_repo(f)), None)

@@ -1,0 +1,86 @@
+"""What a download leaves in its folder: where the files came from, their hashes, and which ones have been checked."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlxglm.errors import CheckpointError
+from mlxglm.formats.opening import holds_gguf
+from mlxglm.system.files import chunks_of, replacing, size_of
+from mlxglm.system.transfer import Transfer
+
+MANIFEST_NAME = ".mlxglm-download.json"
+BUILD_MANIFEST = ".mlxglm-download-{}.json"  # with the name of the first part
+MANIFEST_VERSION = 1
+DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+# The files that make up a checkpoint. Such a name cannot lead out of its folder, nor clash with our hidden files.
+FILE_NAME = re.compile(r"\w[\w.+-]*\.(safetensors|json|jinja|(?i:gguf))")
+
+
+class File(NamedTuple):
+    name: str
+    nbytes: int
+    digest: str  # as the Hub gives it: SHA-256 for a large file, and Git's SHA-1 blob id for a small one
+
+    def hasher(self) -> Any:
+        return hashlib.sha256() if len(self.digest) == 64 else hashlib.sha1(b"blob %d\0" % self.nbytes)
+
+    def matches(self, path: Path, transfer: Transfer) -> bool:
+        """Reads every byte."""
+        if not path.is_file() or size_of(path) != self.nbytes:
+            return False
+        hasher = self.hasher()
+        for chunk in chunks_of(path):
+            hasher.update(chunk)
+            transfer.advance(len(chunk))
+        return bool(hasher.hexdigest() == self.digest)
+
+
+@dataclass
+class Manifest:
+    repo: str  # OWNER/NAME, or OWNER/NAME:BUILD
+    revision: str
+    files: dict[str, File]
+    checked: dict[str, int] = field(default_factory=dict)  # name -> modification time in ns when its hash matched
+    finished: bool = False
+
+    def vouches_for(self, file: File, path: Path) -> bool:
+        if self.files.get(file.name) != file or not path.is_file():
+            return False
+        stat = path.stat()
+        return (stat.st_size, stat.st_mtime_ns) == (file.nbytes, self.checked.get(file.name))
+
+    def write(self, location: Path) -> None:
+        files = {name: {"size": nbytes, "digest": digest} for name, nbytes, digest in self.files.values()}
+        with replacing(manifest_path(location)) as out:
+            out.write(json.dumps({"version": MANIFEST_VERSION, **vars(self), "files": files}, indent=1).encode())
+
+
+def manifest_path(location: Path) -> Path:
+    """Builds may share a folder, so each GGUF has its own."""
+    return (
+        location.with_name(BUILD_MANIFEST.format(location.name)) if holds_gguf(location) else location / MANIFEST_NAME
+    )
+
+
+def builds_with_manifests(folder: Path) -> list[Path]:
+    """Their first parts, which may not have arrived yet."""
+    prefix, suffix = BUILD_MANIFEST.split("{}")
+    return [folder / path.name[len(prefix) : -len(suffix)] for path in folder.glob(BUILD_MANIFEST.format("?*"))]
+
+
+def read_manifest(location: Path) -> Manifest | None:
+    """None if it is absent or damaged: a download rebuilds it by hashing the files."""
+    try:
+        raw = json.loads(manifest_path(location).read_bytes())
+        if raw["version"] > MANIFEST_VERSION:
+            raise CheckpointError(f"A newer mlxglm wrote {manifest_path(location)}. Upgrade mlxglm.")
+        files = {name: File(name, int(entry["size"]), entry["digest"]) for name, entry in raw["files"].items()}
+        if all(FILE_NAME.fullmatch(name) and DIGEST.fullmatch(digest) for name, _, digest in files.values()):
+            return Manifest(str(raw["repo"]), str(raw["revision"]), files, dict(raw["checked"]), raw["finished"])
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        pass
+    return None

@@ -1,0 +1,137 @@
+"""The prompt cache's tier on disk, for one checkpoint with one set of settings."""
+
+import hashlib
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from mlxglm.prompt_cache import folder
+from mlxglm.prompt_cache.entry import Entry, read_entry, write_entry
+
+log = logging.getLogger(__name__)
+
+SIBLINGS_TRIED = 64  # the most recent blocks that are opened to find a partial match
+
+
+class DiskTier:
+    """One background thread makes every change, in the order asked. Only the engine's thread calls the methods."""
+
+    def __init__(
+        self, root: Path, scope: Mapping[str, object], model: Path, limit_bytes: int, queue_bytes: int
+    ) -> None:
+        """`scope` is everything that an entry's numbers depend on, besides its tokens."""
+        self._root, self._limit_bytes, self._queue_bytes = root, limit_bytes, queue_bytes
+        self._scope = hashlib.sha256(json.dumps(scope, sort_keys=True).encode()).hexdigest()[:32]
+        self._description = json.dumps({"model": str(model), **scope})
+        self.saving = True
+        self._pending: dict[Path, Entry] = {}
+        self._changed = threading.Condition()  # guards `_pending`
+        self._room_bytes = 0  # may be written before the folder is measured again
+        self._writer = ThreadPoolExecutor(1, "mlxglm-cache")
+
+    def has(self, parent: str, key: str) -> bool:
+        path = self._path(parent, key)
+        return path in self._pending or os.access(path, os.R_OK)
+
+    def get(self, parent: str, key: str) -> Entry | None:
+        path = self._path(parent, key)
+        return self._pending.get(path) or self._read(path, tokens_only=False)
+
+    def children(self, parent: str) -> list[Entry]:
+        """Their arrays may be missing: `get` reads those."""
+        with self._changed:
+            pending = [entry for entry in self._pending.values() if entry.parent == parent]
+        dated = []
+        with suppress(OSError):
+            for path in (self._root / self._scope / parent).glob(f"*{folder.ENTRY_SUFFIX}"):
+                with suppress(OSError):
+                    dated.append((path.with_suffix(folder.PIN_SUFFIX).exists(), path.stat().st_mtime, path))
+        stored = (self._read(path, tokens_only=True) for *_, path in sorted(dated)[-SIBLINGS_TRIED:])
+        return pending + [entry for entry in stored if entry]
+
+    def put(self, entry: Entry) -> None:
+        """Waits only while too much is already waiting to be written."""
+        if not self.saving:
+            return
+        path = self._path(entry.parent, entry.key)
+        with self._changed:
+            self._changed.wait_for(lambda: sum(e.nbytes for e in self._pending.values()) <= self._queue_bytes)
+            self._pending[path] = entry
+        self._later(lambda: self._write(path, entry), lambda: self._settle(path))
+
+    def touch(self, chain: list[tuple[str, str]], *, pin: bool) -> None:
+        """Mark a conversation as used, its first blocks last, so that it is evicted from its end."""
+
+        def change() -> None:
+            for parent, key in reversed(chain):
+                with suppress(FileNotFoundError):
+                    os.utime(self._path(parent, key))
+                    if pin:
+                        self._path(parent, key).with_suffix(folder.PIN_SUFFIX).touch(0o600)
+            if self._room_bytes < 0:
+                # Measure again after a tenth at most, since another process may be writing too.
+                used = folder.trim(self._root, self._limit_bytes * 9 // 10)
+                self._room_bytes = min(self._limit_bytes // 10, self._limit_bytes - used)
+
+        self._later(change)
+
+    def remove(self, parent: str, key: str) -> None:
+        path = self._path(parent, key)
+        self._later(lambda: None if path.with_suffix(folder.PIN_SUFFIX).exists() else folder.delete(path))
+
+    def flush(self) -> None:
+        self._writer.submit(lambda: None).result()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _path(self, parent: str, key: str) -> Path:
+        return self._root / self._scope / parent / f"{key}{folder.ENTRY_SUFFIX}"
+
+    def _read(self, path: Path, *, tokens_only: bool) -> Entry | None:
+        try:
+            return read_entry(path, self._scope, tokens_only=tokens_only)
+        except ValueError as error:
+            log.warning("Dropping the damaged cache entry %s: %s.", path, error)
+            folder.delete(path)
+        except OSError:
+            pass
+        return None
+
+    def _later(self, change: Callable[[], None], then: Callable[[], None] = lambda: None) -> None:
+        def guarded() -> None:
+            try:
+                if self.saving:
+                    change()
+            except OSError as error:
+                self.saving = False
+                log.warning("No longer saving prompts in %s: %s. What is there stays in use.", self._root, error)
+            finally:
+                then()
+
+        self._writer.submit(guarded)
+
+    def _write(self, path: Path, entry: Entry) -> None:
+        scope = self._root / self._scope
+        try:
+            for directory in (self._root.parent, self._root, scope, path.parent):
+                directory.mkdir(0o700, parents=True, exist_ok=True)
+            if not (description := scope / folder.DESCRIPTION).exists():
+                temporary = description.with_suffix(f".{os.getpid()}")
+                temporary.touch(0o600)
+                temporary.write_text(self._description, encoding="utf-8")
+                temporary.replace(description)
+            write_entry(path, entry, self._scope)
+        except FileNotFoundError:
+            return  # Another process cleared the folder just now.
+        self._room_bytes -= entry.nbytes
+
+    def _settle(self, path: Path) -> None:
+        with self._changed:
+            self._pending.pop(path, None)
+            self._changed.notify()

@@ -1,0 +1,74 @@
+"""What a user may choose about a loaded model, checked once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxglm.errors import SettingsError
+from mlxglm.sizes import GIB
+
+MAX_BATCH = 64
+MAX_DRAFT_TOKENS = 16
+
+CHOICES = {
+    "mtp": ("auto", "on", "off"),
+    "draft_kind": ("auto", "mtp", "ngram"),
+    "kv_dtype": ("float16", "float32"),
+    "backend": ("auto", "metal", "cpu", "reference"),
+    "attention": ("auto", "dense"),
+    "prompt_cache": ("disk", "memory", "off"),
+}
+_RANGES = {
+    "memory_budget": (1, 1 << 50),
+    "context_length": (2, 1 << 30),
+    "batch": (1, MAX_BATCH),
+    "expert_slots": (0, 1 << 30),
+    "num_draft_tokens": (0, MAX_DRAFT_TOKENS),
+    "cache_size": (1, 1 << 50),
+    "max_queue": (0, 1 << 20),
+    "macs": (1, 64),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a value to the memory plan."""
+
+    memory_budget: int | None = None
+    context_length: int | None = None
+    batch: int = 1
+    expert_slots: int | None = None  # of all layers together, working slots aside
+    mtp: str = "auto"
+    draft_kind: str = "auto"
+    num_draft_tokens: int = 3
+    kv_dtype: str = "float16"
+    backend: str = "auto"
+    attention: str = "auto"
+    mirrors: tuple[Path, ...] = ()
+    macs: int = 1  # that share the experts
+    prompt_cache: str = "off"
+    cache_dir: Path | None = None
+    cache_size: int = 32 * GIB
+    max_queue: int = 64
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise SettingsError(f"{_flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not least <= value <= most):
+                raise SettingsError(f"{_flag(name)} must be a whole number from {least} to {most:,}, not {value!r}.")
+        if self.mtp == "off" and self.draft_kind == "mtp":
+            raise SettingsError("--draft-kind mtp needs the MTP head, which --mtp off leaves out. Drop one of them.")
+        if self.mtp == "on" and self.draft_kind == "ngram":
+            raise SettingsError("--mtp on drafts with the MTP head, and --draft-kind ngram without. Drop one of them.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_switch(value: object) -> str:
+    """`1` and `true` mean on, and `0` and `false` mean off, as in mlx-bun."""
+    word = str(value).strip().lower()
+    return {"1": "on", "true": "on", "0": "off", "false": "off"}.get(word, word)

@@ -1,0 +1,23 @@
+"""Reading and printing sizes in bytes."""
+
+import re
+
+from mlxglm.errors import SettingsError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+def parse_size(size: str | int, flag: str) -> int:
+    """Bytes. G, GB and GiB all mean 2^30, as they do in a Mac's memory size."""
+    match = re.fullmatch(r"(\d{1,16}(?:\.\d+)?) *(?:([kmgt])i?)?b?", str(size).strip().lower())
+    nbytes = int(float(match[1]) * KIB ** " kmgt".index(match[2] or " ")) if match else 0
+    if not KIB <= nbytes <= 1 << 50:
+        raise SettingsError(f"{flag} must be a size with its unit, such as 25GiB or 512MB, not {size!r}.")
+    return nbytes
+
+
+def format_size(nbytes: int, *, decimal: bool = False) -> str:
+    """In GiB or MiB, as memory is counted. With `decimal`, in GB or MB, as the Hub and the Finder count files."""
+    if decimal:
+        return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:,.1f} MB"
+    return f"{nbytes / GIB:,.2f} GiB" if abs(nbytes) >= GIB else f"{nbytes / MIB:,.1f} MiB"

@@ -1,0 +1,79 @@
+"""Writing large files safely: room first, one writer to a folder, and a real name only for a whole file."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedRandom
+from pathlib import Path
+
+from mlxglm.errors import DownloadError
+from mlxglm.sizes import format_size
+
+SPARE_BYTES = 1 << 30
+CHUNK_BYTES = 4 << 20
+
+
+def size_of(path: Path) -> int:
+    """0 for a file that is not there."""
+    return path.stat().st_size if path.is_file() else 0
+
+
+def require_space(folder: Path, nbytes: int, cure: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if nbytes and free < nbytes + SPARE_BYTES:
+        sizes = (format_size(n, decimal=True) for n in (free, nbytes, nbytes + SPARE_BYTES - free))
+        raise DownloadError(
+            "{} has {} free, but {} are still to be written and 1 GiB must stay spare. Free {}, or {}.".format(
+                folder, *sizes, cure
+            )
+        )
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Create `folder`, keep other mlxglm processes from writing there, and put a disk's errors into words."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _lock(descriptor, folder)
+            yield
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise DownloadError(
+            f"Cannot write in {folder}: {error.strerror or error}. Put that right and run the same command again: "
+            "it keeps what is already there."
+        ) from None
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise DownloadError(f"Another mlxglm command is writing in {folder}. Wait for it, or stop it.") from None
+    except OSError:
+        pass  # Network volumes may have no locks. Hashes still catch a clash.
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BufferedRandom]:
+    """A file that takes the place of `path` if the block succeeds. Hold `writing_in` its folder."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        with temporary.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def chunks_of(path: Path, offset: int = 0) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
