@@ -14,9 +14,8 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import Figures, alternate, parser_for, random_tokens, throttle
+from benchmarks.common import Figures, alternate, parser_for, random_tokens, throttle, time_passes
 from mlxglm.cli.launch import place_in_ring
-from mlxglm.engine.profile import time_passes
 from mlxglm.loading.build import load_model, run_worker
 from mlxglm.settings import Settings
 

@@ -10,9 +10,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import Figures, alternate, parser_for, random_tokens, throttle
+from benchmarks.common import Figures, alternate, parser_for, random_tokens, throttle, time_passes
 from mlxglm.cli.fit_report import DiskRates, assess
-from mlxglm.engine.profile import time_passes
 from mlxglm.formats.opening import open_checkpoint
 from mlxglm.loading.build import load_model
 from mlxglm.plan.footprint import measure_footprint

@@ -6,16 +6,22 @@ import statistics
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.events import Event, Finished, Stats
+from mlxglm.engine.follower import follow
 from mlxglm.engine.request import Request
+from mlxglm.engine.sequence import Sequence
 from mlxglm.experts.drives import Drive
+from mlxglm.experts.work import Counters
+from mlxglm.model.cache import KVCache
+from mlxglm.model.glm import Glm
+from mlxglm.ops.host import to_host
 
 Figures = dict[str, float]
 
@@ -41,15 +47,30 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(2028, size=count).tolist()
 
 
-def run_all(engine: Engine, requests: Iterable[Request]) -> list[Stats]:
-    events: SimpleQueue[Event] = SimpleQueue()
-    jobs, finished = [engine.submit(request, events.put) for request in requests], []
-    while len(finished) < len(jobs):
-        if isinstance(event := events.get(), Finished):
-            if event.error:
-                raise event.error
-            finished.append(event.stats)
-    return finished
+def run_all(engine: Engine, requests: Iterable[Request]) -> list[Sequence]:
+    sequences = engine.submit(*requests)
+    for sequence in sequences:
+        deque(follow(sequence, engine.tokenizer), maxlen=0)
+    return sequences
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens: int
+    seconds: float
+    counters: Counters
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
+
+
+def time_passes(model: Glm, cache: KVCache, passes: list[list[int]]) -> Timing:
+    """Feeds each list of tokens in one pass, and computes the last one's logits. The engine is left out."""
+    began, before = time.perf_counter(), model.counters
+    for tokens in passes:
+        to_host(model.head(model.states(tokens, cache)[-1:]))
+    return Timing(sum(map(len, passes)), time.perf_counter() - began, model.counters - before)
 
 
 def peak_bytes() -> int:

@@ -16,7 +16,7 @@ import mlx.core as mx
 
 from benchmarks.common import Figures, alternate, parser_for, run_all, throttle
 from mlxglm.chat import ChatTokenizer
-from mlxglm.engine import engine as engines
+from mlxglm.engine import core
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.hub.locate import DEMO_FOLDER
@@ -46,9 +46,10 @@ def request(name: str, max_tokens: int) -> Request:
 
 
 def decode(engine: Engine, name: str, max_tokens: int) -> Figures:
-    (stats,) = run_all(engine, [request(name, max_tokens)])
+    (sequence,) = run_all(engine, [request(name, max_tokens)])
+    stats = sequence.stats
     return {
-        "tok/s": stats.generated_tokens / stats.decode_seconds,
+        "tok/s": sequence.tokens_per_second,
         "bytes": stats.expert_bytes_read / stats.generated_tokens,
         "hits": stats.expert_hits / (stats.expert_hits + stats.expert_misses),
     }
@@ -82,7 +83,7 @@ def compare_batches(slots: int) -> None:
         for batch in (1, 8):
             with Engine(DEMO_FOLDER, Settings(mtp=mtp, expert_slots=slots, batch=batch), TOKENIZER) as engine:
                 run_all(engine, requests)
-                totals = engine.status().totals
+                totals = engine.totals()
             costs.append(totals.expert_bytes_read / totals.generated_tokens)
         print(f"eight requests, MTP {mtp}: together they read {costs[1] / costs[0]:.2f} of the bytes a token")
 
@@ -101,9 +102,9 @@ def main() -> None:
             return stack.enter_context(Engine(DEMO_FOLDER, settings, TOKENIZER))
 
         contenders = {mtp: start(mtp) for mtp in ("off", "on", "auto")}
-        engines.load_model = with_wrong_head
+        core.load_model = with_wrong_head
         wrong = {"auto, wrong head": start("auto")}
-        (free,) = run_all(contenders["off"], [request("count_across_topk", 128)])
+        free = run_all(contenders["off"], [request("count_across_topk", 128)])[0].stats
         # An expert takes two reads: its scales and its weights.
         seconds_per_read = arguments.ratio * free.decode_seconds / (2 * free.expert_misses)
         throttle(lambda _, shard, __: seconds_per_read * (MTP_READ_SHARE if "out-mtp" in shard else 1))

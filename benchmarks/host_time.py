@@ -66,7 +66,7 @@ def main() -> None:
             layer.number = step % LAYERS
             tally.clear()
             began, before = time.thread_time(), replace(store.counters)
-            next(iter(sweep))
+            sweep.step()
             samples.append(
                 (time.thread_time() - began, tally["composed"], tally["waits"], (store.counters - before).hits)
             )

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import Figures, alternate, parser_for, peak_bytes, random_tokens
-from mlxglm.engine.profile import time_passes
+from benchmarks.common import Figures, alternate, parser_for, peak_bytes, random_tokens, time_passes
 from mlxglm.formats.gguf.builds import part_paths
 from mlxglm.formats.opening import location_of
 from mlxglm.loading.build import load_model

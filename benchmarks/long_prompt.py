@@ -35,7 +35,7 @@ def first_token(folder: Path, cache_dir: Path, *, report: bool) -> float:
     with Engine(folder, settings, ChatTokenizer(folder)) as engine:
         Reader.start, LayerVisit.close = counted, closed
         began = time.perf_counter()
-        (stats,) = run_all(engine, [Request(random_tokens(4095), max_tokens=1)])
+        stats = run_all(engine, [Request(random_tokens(4095), max_tokens=1)])[0].stats
         seconds = time.perf_counter() - began
         Reader.start, LayerVisit.close = start, close
     if report:

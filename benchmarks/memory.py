@@ -22,7 +22,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as cache_dir,
         Engine(folder, replace(settings, cache_dir=Path(cache_dir)), ChatTokenizer(folder)) as engine,
     ):
-        (stats,) = run_all(engine, [Request(random_tokens(4), max_tokens=4)])
+        stats = run_all(engine, [Request(random_tokens(4), max_tokens=4)])[0].stats
     planned, peak = engine.plan.planned_bytes, peak_bytes()
     print(f"{stats.generated_tokens} tokens with {engine.plan.expert_slots} slots, MTP on, within 18 GiB")
     print(f"peak {peak / GIB:.2f} GiB of {planned / GIB:.2f} planned: {peak / planned:.1%}")

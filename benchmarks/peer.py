@@ -17,9 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.common import Figures, alternate, parser_for, random_tokens
+from benchmarks.common import Figures, alternate, parser_for, random_tokens, time_passes
 from mlxglm.chat import ChatTokenizer
-from mlxglm.engine.profile import time_passes
 from mlxglm.experts.reader import Reader
 from mlxglm.formats.layout import Read
 from mlxglm.loading.build import load_model

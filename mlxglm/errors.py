@@ -30,6 +30,10 @@ class BusyError(MlxglmError):
     """The queue of waiting requests is full."""
 
 
+class ShutdownError(MlxglmError):
+    """The engine is stopping, and cannot finish the request."""
+
+
 class ReadError(MlxglmError):
     """Weights could not be read while a request was running."""
 

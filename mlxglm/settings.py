@@ -63,6 +63,20 @@ class Settings:
         if self.mtp == "on" and self.draft_kind == "ngram":
             raise SettingsError("--mtp on drafts with the MTP head, and --draft-kind ngram without. Drop one of them.")
 
+    @property
+    def requires_mtp(self) -> bool:
+        return self.mtp == "on" or self.draft_kind == "mtp"
+
+    @property
+    def prefers_mtp(self) -> bool:
+        """Whether to load the MTP head if the checkpoint has one and it fits."""
+        return self.mtp == "auto" and self.draft_kind == "auto" and self.num_draft_tokens > 0
+
+    @property
+    def uses_ngram(self) -> bool:
+        kinds = ("ngram",) if self.mtp == "off" else ("ngram", "auto")
+        return self.num_draft_tokens > 0 and self.draft_kind in kinds
+
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")

@@ -1,14 +1,13 @@
 """Engines on the fixtures, and requests for their cases."""
 
 import threading
+import time
 from contextlib import contextmanager
 from functools import cache
-from queue import SimpleQueue
-from typing import NamedTuple
 
 from mlxglm.chat import ChatTokenizer
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.events import Finished, Token
+from mlxglm.engine.outputs import Token
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.model.sweep import Sweep
 from mlxglm.settings import Settings
@@ -34,34 +33,41 @@ def case_request(name, fixture="mini-g64", **changes):
     return Request(**{"prompt": case["prompt_ids"]} | fields | changes)
 
 
-class Result(NamedTuple):
-    ids: list
-    finished: Finished
-    events: list
-
-    @property
-    def stats(self):
-        return self.finished.stats
-
-
 class Pending:
-    def __init__(self, engine, request, on_event=None):
-        self._queue, self._on_event = SimpleQueue(), on_event
-        self._submitted = threading.Event()
-        self.job = engine.submit(request, self._receive)
-        self._submitted.set()
+    """A submitted request. `on_event(sequence, event)` sees each new Progress and Token, on the engine's thread."""
 
-    def _receive(self, event):
-        self._submitted.wait()
-        if self._on_event:
-            self._on_event(self.job, event)
-        self._queue.put(event)
+    def __init__(self, engine, request, on_event=None):
+        self.events, self._on_event, self._finished = [], on_event, threading.Event()
+        with engine._changed:  # The engine cannot start it before it is watched.
+            (self.sequence,) = engine.submit(request)
+            self.sequence.watchers.append(self._changed)
+
+    def _changed(self):
+        sequence, seen = self.sequence, len(self.events)
+        if sequence.progress and not any(event is sequence.progress for event in self.events):
+            self.events.append(sequence.progress)
+        self.events += sequence.log[sum(isinstance(event, Token) for event in self.events) :]
+        for event in self.events[seen:] if self._on_event else ():
+            self._on_event(sequence, event)
+        if sequence.finished:
+            self._finished.set()
 
     def result(self):
-        events = [self._queue.get(timeout=WAIT_SECONDS)]
-        while not isinstance(events[-1], Finished):
-            events.append(self._queue.get(timeout=WAIT_SECONDS))
-        return Result([event.id for event in events if isinstance(event, Token)], events[-1], events)
+        assert self._finished.wait(WAIT_SECONDS)
+        sequence = self.sequence
+        self.ids, self.stats = [token.id for token in sequence.log], sequence.stats
+        self.reason, self.error = sequence.finish_reason, sequence.error
+        return self
+
+
+def settle(engine):
+    """Waits until the engine has let go of every sequence, and its saves are on the disk."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    while engine._sequences:
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    if engine.saves_to_disk:
+        engine._core.prompt_cache.disk.flush()
 
 
 def run(engine, request, on_event=None):
@@ -80,19 +86,18 @@ def assert_case(result, name, fixture="mini-g64"):
     certain = certain_length(case)
     assert result.ids[:certain] == case["output_ids"][:certain], name
     if certain > len(case["output_ids"]):
-        assert result.finished.reason == "stop"
+        assert result.reason == "stop"
 
 
 @contextmanager
 def layer_log(monkeypatch):
     """(layer, rows) of every layer that any sweep computes."""
-    log, iterate = [], Sweep.__iter__
+    log, step = [], Sweep.step
 
     def logged(sweep):
-        for done in iterate(sweep):
-            log.append((sweep.stack.layers[done - 1].number, sweep.x.shape[0]))
-            yield done
+        step(sweep)
+        log.append((sweep.stack.layers[sweep.layers_done - 1].number, sweep.x.shape[0]))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Sweep, "__iter__", logged)
+        patch.setattr(Sweep, "step", logged)
         yield log

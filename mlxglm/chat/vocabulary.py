@@ -85,6 +85,11 @@ class Vocabulary:
         return spelling.translate(_TO_LATIN_1).encode("latin-1")
 
 
+def check_token_ids(ids: Iterable[int], size: int, param: str) -> None:
+    if not all(0 <= token < size for token in ids):
+        raise RequestError(f"The token ids in {param} must be from 0 to {size - 1}.", param)
+
+
 def _check_length(tokens: int, limit: int | None) -> None:
     if limit is not None and tokens > limit:
         raise RequestError(

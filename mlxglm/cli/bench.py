@@ -3,14 +3,19 @@
 import json
 import logging
 import platform
+import time
+from collections import defaultdict
 from itertools import cycle, islice
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mlxglm.cli import flags
 from mlxglm.cli.launch import Launch, find_model
 from mlxglm.errors import SettingsError
+
+if TYPE_CHECKING:
+    from mlxglm.experts.work import Counters
 
 log = logging.getLogger(__name__)
 
@@ -57,40 +62,59 @@ def bench(
 
 
 def _measure(launch: Launch, prompt_tokens: int, decode_tokens: int) -> dict[str, Any]:
-    from mlxglm.engine.profile import split_token_time, time_passes
+    from mlxglm.engine.core import EngineCore
+    from mlxglm.engine.request import Grammar, Request, Sampling
+    from mlxglm.engine.sequence import Sequence
     from mlxglm.experts.disk_speed import measure_disk
-    from mlxglm.loading.build import load_model
     from mlxglm.system.awake import Awake
 
-    needed = prompt_tokens + decode_tokens + SPLIT_TOKENS
+    needed = prompt_tokens + 1 + decode_tokens + SPLIT_TOKENS
     Awake().set(working=True)
-    loaded = load_model(launch.location, launch.settings)
-    if needed > loaded.plan.context_length:
+    core = EngineCore(*launch)
+    if needed > core.plan.context_length:
         raise SettingsError(f"The run needs a context of {needed}. Raise --context-length, or ask for fewer tokens.")
     try:
         disks = [measure_disk(folder, seconds=2) for folder in (launch.location, *launch.settings.mirrors)]
     except OSError as error:
         raise SettingsError(f"Could not measure the disk: {error.strerror}. Use a copy in a writable folder.") from None
-    model, tokens = loaded.model, list(islice(cycle(launch.tokenizer.encode(TEXT)), needed))
-    cache = model.make_cache(needed)
+    loaded, tokens = core.runner.loaded, list(islice(cycle(launch.tokenizer.encode(TEXT)), needed))
+    prompt, reply = tokens[:prompt_tokens], tokens[prompt_tokens:]
+    request = Request(prompt, len(reply), Sampling(temperature=0), grammar=Grammar(forced_tokens=reply))
+    core.scheduler.add(sequence := Sequence(1, request, needed, launch.tokenizer))
+
+    def generate(count: int) -> tuple[float, "Counters"]:
+        """Steps the engine until `count` more tokens have come. Returns the seconds and the expert counters."""
+        goal, began, before = len(sequence.log) + count, time.perf_counter(), loaded.model.counters
+        while len(sequence.log) < goal:
+            core.step()
+            if sequence.error:
+                raise sequence.error
+        return time.perf_counter() - began, loaded.model.counters - before
+
     log.info("Timing a prompt of %d tokens, then %d more one at a time.", prompt_tokens, decode_tokens)
-    prefill = time_passes(model, cache, [tokens[:prompt_tokens]])
-    decode = time_passes(model, cache, [[token] for token in tokens[prompt_tokens:-SPLIT_TOKENS]])
-    split = split_token_time(model, cache, tokens[-SPLIT_TOKENS:])
-    if loaded.cluster:
-        loaded.cluster.stop()
-    disk_rate, used = sum(disk.bytes_per_second for disk in disks), decode.counters
+    prefill_seconds, _ = generate(1)
+    decode_seconds, used = generate(decode_tokens)
+    timings = loaded.model.stack.timings = defaultdict(float)
+    seconds, waits = generate(SPLIT_TOKENS)
+    core.close()
+    split = {
+        "read_wait": waits.wait_seconds,
+        "experts": timings["mlp"] - waits.wait_seconds,
+        "attention": timings["attention"],
+        "host": seconds - timings["mlp"] - timings["attention"],
+    }
+    disk_rate = sum(disk.bytes_per_second for disk in disks)
     return {
         "system": platform.platform(),
-        "backend": model.ops.name,
-        "expert_slots": loaded.plan.expert_slots,
+        "backend": loaded.model.ops.name,
+        "expert_slots": core.plan.expert_slots,
         "disk_gbps": disk_rate / 1e9,
         "read_mode": loaded.reader.drives[0].mode,
         "prompt_tokens": prompt_tokens,
-        "prefill_tokens_per_second": prefill.tokens_per_second,
+        "prefill_tokens_per_second": prompt_tokens / prefill_seconds,
         "decode_tokens": decode_tokens,
-        "decode_tokens_per_second": decode.tokens_per_second,
+        "decode_tokens_per_second": decode_tokens / decode_seconds,
         "hit_rate": used.hits / (used.hits + used.misses),
-        "share_of_disk_limit": used.bytes_read / decode.seconds / (disk_rate * launch.settings.macs),
-        "token_seconds": split,
+        "share_of_disk_limit": used.bytes_read / decode_seconds / (disk_rate * launch.settings.macs),
+        "token_seconds": {name: total / SPLIT_TOKENS for name, total in split.items()},
     }

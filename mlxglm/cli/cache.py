@@ -51,12 +51,11 @@ def warm(
     values: flags.Values,
     caching: flags.Values,
     max_tokens: flags.MaxTokens = None,
-    thinking: flags.Thinking = "off",
+    thinking: flags.Thinking = flags.THINKING,
     chat_template: flags.ChatTemplate = None,
 ) -> None:
     """Prefill a prompt now and pin it. Give the same --mtp, --kv-dtype, --attention and --backend as to `serve`."""
-    from mlxglm.cli.progress import prefill_bar
-    from mlxglm.engine.events import Finished, Progress
+    from mlxglm.cli.progress import wait_for
     from mlxglm.engine.request import Request
     from mlxglm.hub.locate import RECOMMENDED_REPO
 
@@ -66,14 +65,10 @@ def warm(
     think, text = flags.is_on(thinking, "--thinking"), _read(Path(name))
     launch = find_model(model, values | caching, chat_template)
     prompt = _prompt(Path(name), text, launch.tokenizer, thinking=think)
-    with launch.load() as engine, prefill_bar() as show:
-        for event in engine.events(Request(prompt, max_tokens=0, pin=True)):
-            if isinstance(event, Progress):
-                show(event)
-            elif isinstance(event, Finished):
-                if event.error:
-                    raise event.error
-                cached = event.stats.cached_tokens
+    with launch.load() as engine:
+        (sequence,) = engine.submit(Request(prompt, max_tokens=0, pin=True))
+        wait_for(sequence, launch.tokenizer)
+    cached = sequence.stats.cached_tokens
     if not engine.saves_to_disk:
         raise MlxglmError("The prompt could not be saved. Free some space, or choose another --cache-dir.")
     typer.echo(f"Pinned {len(prompt):,} tokens, of which {cached:,} were cached already.")

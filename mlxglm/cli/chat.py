@@ -18,7 +18,7 @@ def chat(
     caching: flags.Values,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: flags.MaxTokens = None,
-    thinking: flags.Thinking = "off",
+    thinking: flags.Thinking = flags.THINKING,
     chat_template: flags.ChatTemplate = None,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, and Ctrl-D leaves."""

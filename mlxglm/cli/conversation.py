@@ -3,16 +3,16 @@
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from rich.console import Console
 
-from mlxglm.chat import ChatTokenizer, Reply, ReplyParser
-from mlxglm.cli.progress import prefill_bar
+from mlxglm.chat import ChatTokenizer, Reply
+from mlxglm.cli.progress import show_progress
 from mlxglm.cli.transcript import Transcript
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.events import Finished, Progress, Token
-from mlxglm.engine.request import Request, Sampling
+from mlxglm.engine.request import ReplyFormat, Request, Sampling
+from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import ReadError, RequestError
 
 _FENCE = '"""'
@@ -38,9 +38,10 @@ def converse(
             continue
         question = {"role": "user", "content": text}
         prompt = tokenizer.encode_chat([*messages, question], enable_thinking=thinking)
-        request = Request(prompt.ids, max_tokens, sampling, tokenizer.stop_ids)
+        form = ReplyFormat(is_chat=True, thinking=prompt.thinking)
+        request = Request(prompt.ids, max_tokens, sampling, tokenizer.stop_ids, form)
         try:
-            reply, note = _answer(engine, tokenizer, request, prompt.thinking)
+            reply, note = _answer(engine.submit(request)[0], tokenizer)
         except (RequestError, ReadError) as error:
             notes.print(f"{error} The message was not kept; /new starts over.\n", style="not dim red")
             continue
@@ -74,34 +75,25 @@ def _inputs(notes: Console) -> Iterator[str]:
             yield text
 
 
-def _answer(engine: Engine, tokenizer: ChatTokenizer, request: Request, thinking: bool) -> tuple[Reply, str]:
-    """Shows the reply as it comes. Gives what there is of it, and a line about how it went."""
-    parser, detokenizer, transcript = ReplyParser(thinking=thinking), tokenizer.detokenizer(), Transcript(Console())
+def _answer(sequence: Sequence, tokenizer: ChatTokenizer) -> tuple[Reply, str]:
+    """Shows the reply as it comes. Returns as much of it as arrived, and a line about how it went."""
+    transcript = Transcript(Console())
     try:
-        with closing(engine.events(request)) as events:
-            with prefill_bar() as show:
-                while isinstance(event := next(events), Progress):
-                    show(event)
-            with transcript:
-                while isinstance(event, Token):
-                    transcript.add(parser.feed(detokenizer.feed(event.id)))
-                    event = next(events)
-                transcript.add(parser.feed(detokenizer.finish()) + parser.finish())
+        with show_progress(sequence, tokenizer) as parts, transcript:
+            for part in parts:
+                transcript.add(part)
     except KeyboardInterrupt:
         return transcript.reply, "Stopped."
-    assert isinstance(event, Finished)
-    if event.error is not None:
-        raise event.error
-    return transcript.reply, _summary(event)
+    return transcript.reply, _summary(sequence)
 
 
-def _summary(finished: Finished) -> str:
-    stats = finished.stats
+def _summary(sequence: Sequence) -> str:
+    stats = sequence.stats
     parts = [f"{stats.prompt_tokens:,} tokens in ({stats.cached_tokens:,} cached), {stats.generated_tokens:,} out"]
     if stats.decode_seconds > 0:
-        parts.append(f"{stats.generated_tokens / stats.decode_seconds:.1f} tok/s")
+        parts.append(f"{sequence.tokens_per_second:.1f} tok/s")
     if needed := stats.expert_hits + stats.expert_misses:
         parts.append(f"{stats.expert_hits / needed:.0%} expert hits")
-    if finished.reason == "length":
+    if sequence.finish_reason == "length":
         parts.append("cut at the token limit")
     return " · ".join(parts)

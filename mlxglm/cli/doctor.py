@@ -115,8 +115,7 @@ def _disks(folders: list[Path]) -> Iterator[Finding]:
 
 def _known_answer(launch: Launch, checkpoint: "Checkpoint") -> Iterator[Finding]:
     from mlxglm.cli.known_answers import known_answer
-    from mlxglm.cli.progress import prefill_bar
-    from mlxglm.engine.events import Finished, Progress, Token
+    from mlxglm.cli.progress import wait_for
     from mlxglm.engine.request import Request, Sampling
 
     expert = checkpoint.experts[checkpoint.config.moe_layers[0]][0]
@@ -127,15 +126,10 @@ def _known_answer(launch: Launch, checkpoint: "Checkpoint") -> Iterator[Finding]
     if known is None:
         yield "Known answer", "there is none for this checkpoint", True
         return
-    tokens = []
-    with launch.load() as engine, prefill_bar() as show:
-        for event in engine.events(Request(known.prompt, len(known.output), Sampling(temperature=0))):
-            if isinstance(event, Progress):
-                show(event)
-            elif isinstance(event, Token):
-                tokens.append(event.id)
-            elif isinstance(event, Finished) and event.error:
-                raise event.error
+    with launch.load() as engine:
+        (sequence,) = engine.submit(Request(known.prompt, len(known.output), Sampling(temperature=0)))
+        wait_for(sequence, launch.tokenizer)
+    tokens = [token.id for token in sequence.log]
     if tuple(tokens) == known.output:
         yield "Known answer", f"all {len(tokens)} greedy tokens of {known.model} match", True
     else:

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from mlxglm.errors import SettingsError
-from mlxglm.settings import parse_switch
-from mlxglm.sizes import parse_size
+from mlxglm.server.options import ServerOptions
+from mlxglm.settings import Settings, parse_switch
+from mlxglm.sizes import GIB, parse_size
 
 Values = dict[str, Any]
+
+THINKING = "on" if ServerOptions.thinking else "off"
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a .gguf file, OWNER/NAME[:BUILD], or the tiny `demo`.")
@@ -57,18 +60,30 @@ def model_flags(
     context_length: Annotated[
         int | None, typer.Option("--context-length", "--ctx", metavar="N", help="Tokens of prompt and reply together.")
     ] = None,
-    batch: Annotated[int, typer.Option(metavar="N", help="Requests that run at once, each with its own context.")] = 1,
-    mtp: Annotated[str, typer.Option(metavar="auto|on|off", help="Draft with the model's own MTP head.")] = "auto",
+    batch: Annotated[
+        int, typer.Option(metavar="N", help="Requests that run at once, each with its own context.")
+    ] = Settings.batch,
+    mtp: Annotated[
+        str, typer.Option(metavar="auto|on|off", help="Draft with the model's own MTP head.")
+    ] = Settings.mtp,
     draft_kind: Annotated[
         str, typer.Option(metavar="auto|mtp|ngram", help="Draft with the head, by copying from the prompt, or both.")
-    ] = "auto",
-    num_draft_tokens: Annotated[int, typer.Option(metavar="N", help="The head's depth; 0 turns all drafts off.")] = 3,
+    ] = Settings.draft_kind,
+    num_draft_tokens: Annotated[
+        int, typer.Option(metavar="N", help="The head's depth; 0 turns all drafts off.")
+    ] = Settings.num_draft_tokens,
     expert_slots: Annotated[
         int | None, typer.Option(metavar="N", help="Experts to cache, all layers together. Default: all that fit.")
     ] = None,
-    kv_dtype: Annotated[str, typer.Option(metavar="float16|float32", help="Of the attention cache.")] = "float16",
-    attention: Annotated[str, typer.Option(metavar="auto|dense", help="dense ignores the indexer.")] = "auto",
-    backend: Annotated[str, typer.Option(metavar="auto|metal|cpu|reference", help="Which kernels to use.")] = "auto",
+    kv_dtype: Annotated[
+        str, typer.Option(metavar="float16|float32", help="Of the attention cache.")
+    ] = Settings.kv_dtype,
+    attention: Annotated[
+        str, typer.Option(metavar="auto|dense", help="dense ignores the indexer.")
+    ] = Settings.attention,
+    backend: Annotated[
+        str, typer.Option(metavar="auto|metal|cpu|reference", help="Which kernels to use.")
+    ] = Settings.backend,
     mirror: Annotated[
         list[Path] | None, typer.Option(metavar="DIR", help="Copies of some shards on another drive. Repeatable.")
     ] = None,
@@ -90,7 +105,9 @@ def model_flags(
 
 def cache_flags(
     cache_dir: CacheDir = None,
-    cache_size: Annotated[str, typer.Option(metavar="SIZE", help="The most disk that cached prompts take.")] = "32GiB",
+    cache_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most disk that cached prompts take.")
+    ] = f"{Settings.cache_size // GIB}GiB",
     no_disk_cache: Annotated[bool, typer.Option("--no-disk-cache", help="Cache prompts in memory only.")] = False,
 ) -> Values:
     return {

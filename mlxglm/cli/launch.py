@@ -43,7 +43,7 @@ class Launch(NamedTuple):
             format_size(plan.planned_bytes),
             f"{plan.expert_slots:,}",
             f"{plan.context_length:,}",
-            self.settings.mtp if engine.mtp else "off",
+            self.settings.mtp if plan.mtp else "off",
         )
         return engine
 

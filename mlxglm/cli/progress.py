@@ -2,8 +2,10 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import chain
 
 from rich.console import Console
 from rich.progress import (
@@ -16,7 +18,11 @@ from rich.progress import (
 )
 from rich.progress import Progress as Bars
 
-from mlxglm.engine.events import Progress
+from mlxglm.chat import ChatTokenizer, Reply
+from mlxglm.engine.follower import follow
+from mlxglm.engine.outputs import Progress
+from mlxglm.engine.reply import Delta
+from mlxglm.engine.sequence import Sequence
 from mlxglm.sizes import format_size
 from mlxglm.system.transfer import ShowProgress
 
@@ -31,8 +37,23 @@ def format_duration(seconds: float) -> str:
 
 
 @contextmanager
-def prefill_bar() -> Iterator[Callable[[Progress], None]]:
-    """The bar goes away when the prompt is done, or else with the block."""
+def show_progress(sequence: Sequence, tokenizer: ChatTokenizer) -> Iterator[Iterator[Reply]]:
+    """Shows the prefill's progress, and then gives the reply's parts as they come. Leaving cancels the sequence."""
+    with closing(follow(sequence, tokenizer)) as updates:
+        with _prefill_bar() as show:
+            while isinstance(first := next(updates), Progress):
+                show(first)
+        yield (update.reply for update in chain([first], updates) if isinstance(update, Delta))
+
+
+def wait_for(sequence: Sequence, tokenizer: ChatTokenizer) -> None:
+    """Shows the prefill's progress, and returns when the sequence has finished."""
+    with show_progress(sequence, tokenizer) as parts:
+        deque(parts, maxlen=0)
+
+
+@contextmanager
+def _prefill_bar() -> Iterator[Callable[[Progress], None]]:
     console = Console(stderr=True)
     columns = "Reading the prompt", BarColumn(), TaskProgressColumn(), "{task.description}"
     bars = Bars(*columns, console=console, transient=True, redirect_stdout=False)
@@ -43,7 +64,7 @@ def prefill_bar() -> Iterator[Callable[[Progress], None]]:
         left = "" if progress.seconds_left is None else f"{format_duration(progress.seconds_left)} left"
         if console.is_terminal:
             bars.update(task, completed=progress.fraction, description=left)
-            bars.live.start() if progress.fraction < 1 else bars.live.stop()
+            bars.live.start()
         elif time.monotonic() >= last_line + PROMPT_LINE_SECONDS:
             last_line = time.monotonic()
             print(f"Reading the prompt: {progress.fraction:.0%}, {left}", file=sys.stderr, flush=True)

@@ -7,6 +7,8 @@ import typer
 
 from mlxglm.cli import flags
 from mlxglm.cli.launch import find_model
+from mlxglm.server.options import ServerOptions
+from mlxglm.settings import Settings
 
 
 @flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
@@ -15,22 +17,22 @@ def serve(
     sampling: flags.Values,
     values: flags.Values,
     caching: flags.Values,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")] = 8080,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = ServerOptions.host,
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")] = ServerOptions.port,
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="MLXGLM_API_KEY", help="A secret that clients must send.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="ORIGIN", help="A web origin that may call the server. Repeatable.")
     ] = None,
-    max_queue: Annotated[int, typer.Option(metavar="N", help="Requests that may wait; more get a 429.")] = 64,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", help="Requests that may wait; more get a 429.")
+    ] = Settings.max_queue,
     max_tokens: flags.MaxTokens = None,
-    thinking: flags.Thinking = "off",
+    thinking: flags.Thinking = flags.THINKING,
     chat_template: flags.ChatTemplate = None,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page. Sampling flags set the defaults for requests."""
-    from mlxglm.server.options import ServerOptions
-
     options = ServerOptions(
         model_name=Path(model).resolve().name if model != "demo" and Path(model).is_dir() else model,
         host=host,

@@ -1,6 +1,7 @@
 """Shows a reply as it arrives: dimmed reasoning, then Markdown."""
 
 import re
+import sys
 from typing import Self
 
 from markdown_it import MarkdownIt
@@ -13,6 +14,20 @@ from mlxglm.chat import Reply
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey them.
 _PARSER = MarkdownIt("js-default")  # Rich's own parser knows HTML, and drops whatever looks like it.
+
+
+class PlainTranscript:
+    """Prints the content on stdout and the reasoning on stderr, without formatting."""
+
+    def __init__(self) -> None:
+        self._in_reasoning = False
+
+    def add(self, part: Reply) -> None:
+        self._in_reasoning |= bool(part.reasoning)
+        gap = "\n" if part.content and self._in_reasoning else ""
+        self._in_reasoning &= not part.content
+        for text, file in ((part.reasoning + gap, sys.stderr), (part.content, sys.stdout)):
+            print(_CONTROL_CHARACTERS.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
 
 
 class Transcript:

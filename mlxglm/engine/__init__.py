@@ -1,1 +1,1 @@
-"""Token requests in, token events out: sampling, constraints, drafting, scheduling and the prefix cache."""
+"""Token requests in, token logs out: scheduling, forward passes, sampling and speculative decoding."""

@@ -1,11 +1,9 @@
-"""What a caller asks of the engine."""
+"""What a caller asks of the engine. It is all plain data, so the state of a reply can be rebuilt from its tokens."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,13 +21,26 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
-class Constraint(Protocol):
-    """Limits which token may come next. It sees only final tokens, never drafts, so it needs no rollback."""
+@dataclass(frozen=True)
+class ReplyFormat:
+    """How the reply's text is read, and which text ends it."""
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        """One flag for each id that has a token, or None while any may follow."""
+    is_chat: bool = False  # It is parsed into reasoning, content and tool calls.
+    thinking: bool = False  # It starts with reasoning.
+    continued: bool = False  # It continues an assistant message that the client began.
+    tools: Sequence[Any] = ()  # the functions that may be called
+    one_call: bool = False
+    stop_strings: Sequence[str] = ()
 
-    def advance(self, token: int) -> None: ...
+
+@dataclass(frozen=True)
+class Grammar:
+    """The source of the constraint on the reply's tokens."""
+
+    schema: str | None = None  # a JSON schema, as text
+    call_required: bool = False
+    reasoning_budget: int | None = None  # in tokens
+    forced_tokens: Sequence[int] = ()  # The reply starts with these.
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,8 @@ class Request:
     max_tokens: int | None = None  # clamped to the room left in the context; 0 only fills the prompt cache
     sampling: Sampling = field(default_factory=Sampling)
     stop_ids: frozenset[int] = frozenset()
-    constraint: Constraint | None = None  # has state: one for each request
+    reply: ReplyFormat = field(default_factory=ReplyFormat)
+    grammar: Grammar = field(default_factory=Grammar)
     top_logprobs: int | None = None  # None reports no log-probabilities, 0 only the chosen token's
     pin: bool = False  # keep the prompt in the disk cache until it is cleared
+    reply_id: str = field(default_factory=secrets.token_hex)  # An API derives every id in its answer from this.

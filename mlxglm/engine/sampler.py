@@ -1,11 +1,13 @@
 """From a row of logits to a token. In float64 on the host, where a cut through tied logits can be exact."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.engine.events import Token
+from mlxglm.engine.grammar import Constraint
+from mlxglm.engine.outputs import Token
 from mlxglm.engine.request import Request, Sampling
 
 Floats = NDArray[np.float64]
@@ -27,16 +29,32 @@ def candidates(logits: Floats, sampling: Sampling) -> tuple[NDArray[np.intp], Fl
 
 
 class Sampler:
-    """One request's. It takes one random number a token, so drafting and batching cannot change a seeded reply."""
+    """Samples for one sequence. It draws one random number a token, so drafts and batches cannot change a reply."""
 
-    def __init__(self, request: Request, token_count: int) -> None:
+    def __init__(self, request: Request, token_count: int, constraint: Constraint | None = None) -> None:
         """Ids from `token_count` on have no token, and are never chosen."""
-        self._request, self._token_count = request, token_count
-        seed = request.sampling.seed
-        self._random = np.random.default_rng(None if seed is None else seed % 2**64)
+        self._request, self._token_count, self._constraint = request, token_count, constraint
+        self._random = np.random.default_rng((request.sampling.seed or 0) % 2**64)
         self._seen = np.zeros(token_count, np.bool_)
         self._seen[[token for token in request.prompt if token < token_count]] = True
         self._generated: Counter[int] = Counter()
+
+    def replay(self, tokens: Iterable[int]) -> None:
+        """Brings a new sampler to the state that it would have after choosing `tokens`."""
+        for token in tokens:
+            self._random.random()
+            self._record(token)
+
+    def verify(self, logits: NDArray[np.float32], drafts: list[int]) -> list[Token]:
+        """Samples from each row in turn, for as long as the samples equal the drafts.
+
+        So a draft is accepted with exactly the probability that the model gives it, and otherwise replaced by a
+        sample of the other tokens.
+        """
+        tokens = [self.choose(logits[0])]
+        while len(tokens) <= len(drafts) and tokens[-1].id == drafts[len(tokens) - 1]:
+            tokens.append(self.choose(logits[len(tokens)]))
+        return tokens
 
     def choose(self, row: NDArray[np.float32]) -> Token:
         request, raw = self._request, row[: self._token_count].astype(np.float64)
@@ -49,10 +67,7 @@ class Sampler:
             ids, weights = candidates(logits, request.sampling)
             running = np.cumsum(weights)
             token = int(ids[np.searchsorted(running[:-1], self._random.random() * running[-1], side="right")])
-        self._seen[token] = True
-        self._generated[token] += 1
-        if request.constraint:
-            request.constraint.advance(token)
+        self._record(token)
         if request.top_logprobs is None:
             return Token(token)
         logprobs = raw - raw.max()
@@ -60,8 +75,14 @@ class Sampler:
         best = np.argsort(-logprobs, kind="stable")[: request.top_logprobs].tolist()
         return Token(token, float(logprobs[token]), tuple((i, float(logprobs[i])) for i in best))
 
+    def _record(self, token: int) -> None:
+        self._seen[token] = True
+        self._generated[token] += 1
+        if self._constraint:
+            self._constraint.advance(token)
+
     def _adjust(self, logits: Floats) -> Floats:
-        sampling, constraint = self._request.sampling, self._request.constraint
+        sampling, constraint = self._request.sampling, self._constraint
         for token, bias in sampling.logit_bias.items():
             if token < len(logits):
                 logits[token] += bias

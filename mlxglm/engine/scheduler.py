@@ -1,191 +1,113 @@
-"""Continuous batching: requests join and leave between steps, and prompts take turns with decoding, layer by layer."""
+"""Continuous batching: chooses which sequences run next. It knows nothing of the model."""
 
-import logging
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 
-from mlxglm.engine.drafting import Drafter
-from mlxglm.engine.events import Finished, Progress, Stats
-from mlxglm.engine.job import Job, Run
-from mlxglm.engine.passes import Prefill, decode_step, metered
-from mlxglm.errors import MlxglmError, PeerError, ReadError
-from mlxglm.loading.build import Loaded
-from mlxglm.prompt_cache.cache import BLOCK_TOKENS, PromptCache, shared_length
-from mlxglm.settings import Settings
-from mlxglm.tiles import SPAN_TOKENS
-
-log = logging.getLogger(__name__)
+from mlxglm.engine.sequence import Sequence
+from mlxglm.prompt_cache.keys import BLOCK_TOKENS, shared_length
 
 SHORT_PROMPT_TOKENS = 512  # Prompts up to this long share a pass; a longer one would hold the others up.
 
 
-@contextmanager
-def _optional(work: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        log.warning("Could not %s: %s", work, error)
+@dataclass(eq=False)
+class Batch:
+    """One forward pass. A prefill is scheduled once for each layer, and a decoding step once in all."""
+
+    tokens: dict[Sequence, int]  # how many each sequence feeds, drafts aside
+    is_prefill: bool
+    service_seconds: float = 0.0  # how far it is ahead of the other prefills
 
 
 class Scheduler:
-    """Runs on the engine's thread. `on_finished` gets each job that it started, exactly once."""
+    """Admits sequences in order of arrival. Prefills and decoding get equal time, and prefills share theirs equally."""
 
-    def __init__(
-        self, loaded: Loaded, settings: Settings, token_count: int, on_finished: Callable[[Job, Finished], None]
-    ) -> None:
-        self._model, self._batch, self._token_count = loaded.model, settings.batch, token_count
-        self._on_finished = on_finished
-        self._drafter = Drafter(loaded.model, settings)
-        self.prefixes = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
-        self.runs: list[Run] = []
-        self.totals = Stats()
-        self._prefills: list[Prefill] = []
-        self._retired: dict[Run, Exception | None] = {}
-        self._prefill_credit = 0.0  # seconds: decoding and prompts get equal time
-        # A prefill that waits its turn holds only part of what the plan allows a token.
-        self._span = min(SPAN_TOKENS, loaded.plan.context_length)
-        self._prefill_room = self._span * 5 // 4
+    def __init__(self, max_running: int, span_tokens: int, *, caches_prompts: bool) -> None:
+        """`span_tokens` is the most that one sequence feeds in a pass."""
+        self._max_running, self._span, self._caches_prompts = max_running, span_tokens, caches_prompts
+        self._prefill_room = span_tokens * 5 // 4  # A prefill that waits its turn holds less memory than a running one.
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._prefills: list[Batch] = []
+        self._isolated: set[Sequence] = set()  # They shared a pass that failed, and each runs the next one alone.
+        self._prefill_credit = 0.0  # seconds
 
-    def can_start(self, job: Job) -> bool:
-        """Not while most of its prompt is being computed for another request: it will find that in the cache."""
-        if len(self.runs) >= self._batch:
-            return False
-        prompt = job.request.prompt
-        return not self.prefixes or not any(
-            shared_length(run.tokens, prompt) - run.cache.length > max(BLOCK_TOKENS, len(prompt) // 2)
-            for run in self.runs
-            if run.job.state == "prefill"
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove_finished(self) -> list[Sequence]:
+        finished = [sequence for sequence in (*self.running, *self.waiting) if sequence.finished]
+        for sequence in finished:
+            (self.running if sequence in self.running else self.waiting).remove(sequence)
+            self._isolated.discard(sequence)
+            self._leave_prefill(sequence)
+        return finished
+
+    def admit(self) -> Sequence | None:
+        """Moves the next sequence that may start from `waiting` to `running`."""
+        if len(self.running) >= self._max_running:
+            return None
+        sequence = next((s for s in self.waiting if not s.finished and not self._awaits_prefix(s)), None)
+        if sequence:
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            sequence.enter("prefill")
+        return sequence
+
+    def schedule(self) -> Batch | None:
+        self._form_prefills()
+        decoding = self._decoding()
+        if self._prefills and (not decoding or self._prefill_credit >= 0):
+            return min(self._prefills, key=lambda batch: batch.service_seconds)
+        alone = [sequence for sequence in decoding if sequence in self._isolated][:1]
+        return Batch(dict.fromkeys(alone or decoding, 1), is_prefill=False) if decoding else None
+
+    def update(self, batch: Batch, seconds: float, complete: list[Sequence]) -> None:
+        """Records a step of `batch`, in which the pass ended for the sequences in `complete`."""
+        if not batch.is_prefill:
+            self._isolated.difference_update(complete)
+            self._prefill_credit = self._prefill_credit + seconds if self._prefills else 0.0
+            return
+        lead = batch.service_seconds
+        batch.service_seconds += seconds
+        for prefill in self._prefills:
+            prefill.service_seconds -= lead  # so that a new prefill starts level with the one that is furthest behind
+        self._prefill_credit = self._prefill_credit - seconds if self._decoding() else 0.0
+        for sequence in complete:
+            self._leave_prefill(sequence)
+
+    def isolate(self, batch: Batch) -> None:
+        """Breaks up a batch whose step failed, so that the fault fails only a sequence that meets it alone."""
+        for sequence in list(batch.tokens):
+            self._isolated.add(sequence)
+            self._leave_prefill(sequence)
+
+    def _decoding(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.state == "decode"]
+
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether most of its prompt is being computed for another sequence, and will soon be in the prompt cache."""
+        tokens = sequence.token_ids
+        return self._caches_prompts and any(
+            shared_length(other.token_ids, tokens) - other.computed > max(BLOCK_TOKENS, len(tokens) // 2)
+            for other in self.running
+            if other.state == "prefill"
         )
 
-    def start(self, job: Job) -> None:
-        run = Run(job, self._model.make_cache(len(job.request.prompt)), self._token_count)
-        job.state = "prefill"
-        self.runs.append(run)
-        try:
-            with metered(self._model, [job.stats, self.totals], decoding=False):
-                if self.prefixes:
-                    self.prefixes.restore(run.tokens, run.cache)
-        except Exception as error:
-            self._retire(run, error)
-        job.stats.cached_tokens = run.cache.length
-        self.totals.prompt_tokens += job.stats.prompt_tokens
-        self.totals.cached_tokens += job.stats.cached_tokens
-        job.emit(Progress(0.0, None, job.stats.cached_tokens))
-
-    def step(self) -> None:
-        """One layer of a prefill, or one decoding step."""
-        self._drop_cancelled()
-        self._begin_prefills()
-        decoding = [run for run in self.runs if run.job.state == "decode" and run not in self._retired]
-        began = time.perf_counter()
-        if self._prefills and (not decoding or self._prefill_credit >= 0):
-            self._advance(prefill := min(self._prefills, key=lambda prefill: prefill.service_seconds))
-            seconds, owed = time.perf_counter() - began, prefill.service_seconds
-            prefill.service_seconds += seconds
-            for each in self._prefills:
-                each.service_seconds -= owed  # Prefills share their time equally, and a new one starts level.
-            self._prefill_credit = self._prefill_credit - seconds if decoding else 0.0
-        elif decoding:
-            self._decode([run for run in decoding if run.alone][:1] or decoding)
-            self._prefill_credit = self._prefill_credit + time.perf_counter() - began if self._prefills else 0.0
-        self._finish_retired()
-
-    def _retire(self, run: Run, error: Exception | None) -> None:
-        self._retired[run] = error
-
-    def _drop_cancelled(self) -> None:
-        for run in [run for run in self.runs if run.job.cancelled and run not in self._retired]:
-            self._retire(run, None)
-            for prefill in [prefill for prefill in self._prefills if run in prefill.segments]:
-                with _optional("save an unfinished prefill"):
-                    prefill.pause(run, leaving=True)  # for the retry of a client that timed out
-                prefill.drop(run)
-        self._prefills = [prefill for prefill in self._prefills if prefill.segments]
-        self._finish_retired()
-
-    def _begin_prefills(self) -> None:
-        room = self._prefill_room - sum(prefill.tokens for prefill in self._prefills)
-        busy = {run for prefill in self._prefills for run in prefill.segments}
-        short: list[Run] = []
-        for run in [run for run in self.runs if run.job.state == "prefill" and run not in busy]:
-            count = min(len(run.tokens) - run.cache.length, self._span)
-            if count > room:
+    def _form_prefills(self) -> None:
+        busy = {sequence: count for batch in self._prefills for sequence, count in batch.tokens.items()}
+        room, short = self._prefill_room - sum(busy.values()), {}
+        for sequence in self.running:
+            count = min(len(sequence.token_ids) - sequence.computed, self._span)
+            if sequence.state != "prefill" or sequence in busy or count > room:
                 continue
             room -= count
-            if count <= SHORT_PROMPT_TOKENS and not run.alone:
-                short.append(run)
+            if count <= SHORT_PROMPT_TOKENS and sequence not in self._isolated:
+                short[sequence] = count
             else:
-                self._begin([run])
+                self._prefills.append(Batch({sequence: count}, is_prefill=True))
         if short:
-            self._begin(short)
+            self._prefills.append(Batch(short, is_prefill=True))
 
-    def _begin(self, runs: list[Run]) -> None:
-        try:
-            with metered(self._model, [self.totals, *(run.job.stats for run in runs)], decoding=False):
-                for run in list(runs):
-                    if self.prefixes and (sweep := self.prefixes.resume(run.tokens, run.cache)):
-                        runs.remove(run)
-                        self._prefills.append(Prefill([run], sweep, self._model, self.prefixes))
-                if runs:
-                    feeds = [(run.cache, run.tokens[run.cache.length :][: self._span]) for run in runs]
-                    self._prefills.append(Prefill(runs, self._model.begin(feeds), self._model, self.prefixes))
-        except Exception as error:
-            self._blame(runs, error)
-
-    def _advance(self, prefill: Prefill) -> None:
-        runs = list(prefill.segments)
-        try:
-            with metered(self._model, [self.totals, *(run.job.stats for run in runs)], decoding=False):
-                prefill.advance()
-                if prefill.done:
-                    prefill.finish(self._retire)
-        except Exception as error:
-            self._prefills.remove(prefill)
-            self._blame(runs, error)
-            return
-        if prefill.done:
-            self._prefills.remove(prefill)
-
-    def _decode(self, runs: list[Run]) -> None:
-        def retire(run: Run, error: Exception | None) -> None:
-            self._retire(run, error)
-            if run.job.cancelled:
-                self._finish(run)  # without waiting for the rest of the step
-
-        try:
-            with metered(self._model, [self.totals, *(run.job.stats for run in runs)], decoding=True):
-                decode_step(self._model, self._drafter, runs, self.totals, retire)
-            runs[0].alone = False
-        except Exception as error:
-            self._blame([run for run in runs if run in self.runs], error)
-
-    def _blame(self, runs: list[Run], error: Exception) -> None:
-        """A fault fails only a request that meets it alone, so those that shared the pass each try again."""
-        if isinstance(error, PeerError):
-            raise error
-        for run in runs:
-            run.alone = True
-        if len(runs) == 1:
-            self._retire(runs[0], error)
-
-    def _finish_retired(self) -> None:
-        for run in list(self._retired):
-            self._finish(run)
-
-    def _finish(self, run: Run) -> None:
-        job, error = run.job, self._retired.pop(run)
-        self.runs.remove(run)
-        if error and not isinstance(error, MlxglmError):
-            log.error("Request %d failed.", job.id, exc_info=error)
-        if error:
-            error.__traceback__ = None  # Its frames hold the caches of the whole batch.
-        self._on_finished(job, Finished("error" if error else run.reason or "cancelled", replace(job.stats), error))
-        # A failed read leaves the committed rows sound. After a fault on the GPU, nothing says that they are.
-        sound = error is None or isinstance(error, ReadError)
-        if self.prefixes and sound and run.cache.length > job.stats.prompt_tokens:
-            with _optional("cache a reply"):
-                run.update_mtp_cache(self._model.mtp)
-                self.prefixes.save(run.tokens, run.cache)
-        run.cache.tables.clear()
+    def _leave_prefill(self, sequence: Sequence) -> None:
+        for batch in self._prefills:
+            batch.tokens.pop(sequence, None)
+        self._prefills = [batch for batch in self._prefills if batch.tokens]

@@ -42,7 +42,7 @@ def load_model(location: Path, settings: Settings, ops: Ops | None = None) -> Lo
     checkpoint, machine = open_checkpoint(location), this_machine()
     c = checkpoint.config
     plan = plan_memory(measure_footprint(checkpoint), machine, settings).require_fit()
-    if settings.mtp == "auto" and settings.draft_kind == "auto" and settings.num_draft_tokens and not plan.mtp:
+    if settings.prefers_mtp and not plan.mtp:
         log.warning("Going without MTP: %s.", _why_no_mtp(checkpoint))
     drives = open_drives(checkpoint, settings.mirrors)
     link = Link(checkpoint.identity(on_any_disk=True)) if settings.macs > 1 else None

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.chat.vocabulary import check_token_ids
 from mlxglm.errors import RequestError
 from mlxglm.formats.opening import read_config
 from mlxglm.hub.locate import locate
@@ -36,7 +37,7 @@ class LayerCaches:
 
     def trim(self, count: int) -> int:
         count = min(count, self.latents.length)
-        self.latents.length -= count
+        self.latents.commit(self.latents.length - count)
         return count
 
 
@@ -54,8 +55,7 @@ class Model:
         if tokens.ndim != 2 or tokens.shape[0] != 1 or not tokens.size or not mx.issubdtype(tokens.dtype, mx.integer):
             raise RequestError(f"The model takes token ids of shape [1, tokens], not {tokens.dtype} {tokens.shape}.")
         ids: list[int] = tokens[0].tolist()  # type: ignore[assignment]
-        if not 0 <= min(ids) <= max(ids) < self._glm.config.vocab:
-            raise RequestError(f"Token ids must be from 0 to {self._glm.config.vocab - 1}.")
+        check_token_ids(ids, self._glm.config.vocab, "tokens")
         return self._glm.logits(ids, (cache or self.make_cache())[0].latents)[None]
 
 
@@ -64,11 +64,11 @@ def load(
     *,
     memory_budget: str | int | None = None,
     context_length: int | None = None,
-    mtp: str | bool = "auto",
+    mtp: str | bool = Settings.mtp,
     expert_slots: int | None = None,
-    backend: str = "auto",
-    kv_dtype: str = "float16",
-    attention: str = "auto",
+    backend: str = Settings.backend,
+    kv_dtype: str = Settings.kv_dtype,
+    attention: str = Settings.attention,
 ) -> tuple[Model, Any]:
     """A model and tokenizer that work with `mlx_lm.generate`, from a path, a downloaded Hub id, or "demo".
 

@@ -1,4 +1,4 @@
-"""What attention remembers of one sequence: a latent for each layer and token, and an indexer key in some layers."""
+"""The KV cache of one sequence: an MLA latent for each layer and token, and an indexer key in some layers."""
 
 from typing import Any
 
@@ -19,13 +19,21 @@ def index_key_name(layer: int) -> str:
 
 
 class KVCache:
-    """Rows from `length` on mean nothing and are overwritten, so lowering `length` is an exact rollback."""
+    """Rows from `length` on mean nothing and are overwritten, so committing a lower length is an exact rollback."""
 
     def __init__(self, dtype: mx.Dtype, capacity: int, expected: int) -> None:
         """Tables start with room for `expected` tokens, and grow up to `capacity`."""
         self.dtype, self._capacity, self._expected = dtype, capacity, expected
-        self.length = 0
+        self._length = 0
         self.tables: dict[str, mx.array] = {}  # name -> [positions, width]
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def commit(self, length: int) -> None:
+        """Declares the first `length` rows of every table valid. Nothing else changes the length."""
+        self._length = length
 
     def write(self, name: str, position: int, rows: mx.array) -> mx.array:
         """Store `rows` from `position` on, and return the table. A view of it kept alive makes the next write copy."""

@@ -9,7 +9,7 @@ from mlxglm.errors import RequestError
 from mlxglm.experts.work import Counters, Source
 from mlxglm.formats import names
 from mlxglm.formats.config import Config
-from mlxglm.model.cache import KVCache, index_key_name, latent_name
+from mlxglm.model.cache import KVCache
 from mlxglm.model.layer import Layer
 from mlxglm.model.mtp import MtpHead
 from mlxglm.model.sweep import Stack, Sweep
@@ -51,11 +51,6 @@ class Glm:
     def make_cache(self, expected_tokens: int = 0) -> KVCache:
         return KVCache(self.kv_dtype, self.context_length, expected_tokens)
 
-    def cache_tables(self, layers: int) -> list[str]:
-        """The names of what the first `layers` layers cache. The MTP layer comes after the last main one."""
-        indexed = [layer.number for layer in self.stack.layers[:layers] if layer.self_attn.indexer]
-        return [*map(latent_name, range(layers)), *map(index_key_name, indexed)]
-
     def begin(self, feeds: Sequence[tuple[KVCache, Sequence[int]]]) -> Sweep:
         """A sweep that continues each cache with its tokens."""
         segments = [Segment(cache, cache.length, len(tokens)) for cache, tokens in feeds]
@@ -80,7 +75,7 @@ class Glm:
         for first in range(0, len(tokens), SPAN_TOKENS):
             span = tokens[first : first + SPAN_TOKENS]
             spans += self.begin([(cache, span)]).finish()
-            cache.length += len(span)
+            cache.commit(cache.length + len(span))
         return mx.concatenate(spans) if len(spans) > 1 else spans[0]
 
     def logits(self, tokens: Sequence[int], cache: KVCache) -> mx.array:

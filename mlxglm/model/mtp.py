@@ -31,7 +31,7 @@ class MtpHead:
         norm = weights.vector(f"{prefix}shared_head.norm.weight")
         self.stack = Stack(c, ops, [self.layer], norm, experts, sparse_attention=False)
 
-    def remember(self, cache: KVCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
+    def fill_cache(self, cache: KVCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
         """Fill cache rows from `start` on. That needs neither attention nor experts."""
         attention = self.layer.self_attn
         for first in range(0, len(next_tokens), TILE_TOKENS):

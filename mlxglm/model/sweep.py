@@ -1,6 +1,7 @@
 """One pass of some sequences' new tokens through a stack of layers."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import accumulate
@@ -10,12 +11,13 @@ import mlx.core as mx
 from mlxglm.experts.routed import routed_experts
 from mlxglm.experts.work import Source
 from mlxglm.formats.config import Config
+from mlxglm.model.cache import index_key_name, latent_name
 from mlxglm.model.layer import Layer
 from mlxglm.model.tiling import Segment, Tile, by_tiles, cut_into_tiles
 from mlxglm.ops.protocol import Ops
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stack:
     """The main model's layers, or the MTP layer, with the norm that follows."""
 
@@ -25,34 +27,49 @@ class Stack:
     norm: mx.array
     experts: Source
     sparse_attention: bool
+    timings: dict[str, float] | None = None  # If set, it sums the seconds of "attention" and "mlp", at some cost.
+
+    def cache_tables(self, layers: int) -> list[str]:
+        """The names of what the first `layers` layers cache. The MTP layer comes after the last main one."""
+        indexed = [layer.number for layer in self.layers[:layers] if layer.self_attn.indexer]
+        return [*map(latent_name, range(layers)), *map(index_key_name, indexed)]
 
 
 class Sweep:
-    """Finishes each layer for all tokens before the next, so a prompt of any size reads an expert at most once.
+    """A layer-major forward pass: it finishes each layer for all tokens, so it reads an expert at most once.
 
     Between layers it holds no slot, and `x`, `layers_done` and the segments are its whole state. It never changes
-    a cache's `length`: the caller commits what it keeps.
+    a cache's length: the caller commits what it keeps.
     """
 
     def __init__(self, stack: Stack, segments: Sequence[Segment], x: mx.array, layers_done: int = 0) -> None:
         self.stack, self.segments, self.x, self.layers_done = stack, list(segments), x, layers_done
         self.tiles = self._cut()
 
-    def __iter__(self) -> Iterator[int]:
-        """Yields the number of layers done, after each."""
-        for layer in self.stack.layers[self.layers_done :]:
-            experts = routed_experts(self.stack.experts, layer.number, self.x.shape[0])
-            with experts if layer.router else nullcontext() as routed_sum:
-                self.x = layer.attend(self.x, self.tiles)
-                self.x = layer.feed_forward(self.x, routed_sum)
-            self.layers_done += 1
-            yield self.layers_done
+    @property
+    def done(self) -> bool:
+        return self.layers_done == len(self.stack.layers)
+
+    def step(self) -> None:
+        """Runs the next layer."""
+        layer = self.stack.layers[self.layers_done]
+        experts = routed_experts(self.stack.experts, layer.number, self.x.shape[0])
+        with experts if layer.router else nullcontext() as routed_sum:
+            began = time.perf_counter()
+            self.x = layer.attend(self.x, self.tiles)
+            began = self._time("attention", began)
+            self.x = layer.feed_forward(self.x, routed_sum)
+            self._time("mlp", began)
+        self.layers_done += 1
 
     def rows_of(self, segment: Segment) -> mx.array:
         return self._split(self.x)[self.segments.index(segment)]
 
     def drop(self, segment: Segment) -> None:
-        """Go on without one of several sequences."""
+        """Go on without one of the sequences."""
+        if self.segments == [segment]:
+            self.segments.clear()
+            return
         states = self._split(self.x)
         del states[self.segments.index(segment)]
         self.segments.remove(segment)
@@ -71,10 +88,18 @@ class Sweep:
 
     def finish(self) -> list[mx.array]:
         """Run what is left, and return each segment's states after the final norm."""
-        for _ in self:
-            pass
+        while not self.done:
+            self.step()
         eps = self.stack.config.norm_eps
         return self._split(by_tiles(lambda _, x: self.stack.ops.norm(x, self.stack.norm, eps), self.x))
+
+    def _time(self, part: str, began: float) -> float:
+        if self.stack.timings is not None:
+            if part == "attention" and self.stack.ops.name != "cpu":
+                began = time.perf_counter()  # So far only the graph was built, which is the host's time.
+            mx.eval(self.x)
+            self.stack.timings[part] += time.perf_counter() - began
+        return time.perf_counter()
 
     def _cut(self) -> list[Tile]:
         return cut_into_tiles(self.stack.config, self.segments, sparse=self.stack.sparse_attention)

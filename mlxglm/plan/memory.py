@@ -78,7 +78,7 @@ def _check(footprint: Footprint, settings: Settings) -> None:
     limit = footprint.config.max_positions
     if (settings.context_length or 0) > limit:
         raise SettingsError(f"--context-length {settings.context_length} is above this model's limit of {limit}.")
-    if settings.mtp == "on" or settings.draft_kind == "mtp":
+    if settings.requires_mtp:
         if footprint.mtp is None:
             raise SettingsError("This checkpoint has no MTP layer. Use --mtp auto, which drafts from the prompt.")
         if footprint.mtp_is_broken:
@@ -91,9 +91,9 @@ def _check(footprint: Footprint, settings: Settings) -> None:
 def _choose(footprint: Footprint, machine: Machine, settings: Settings) -> Plan:
     """Settle what was left open: MTP if it fits, and the largest context whose cache takes an eighth of the budget."""
     usable = footprint.mtp is not None and not footprint.mtp_is_broken
-    if settings.mtp == "on" or settings.draft_kind == "mtp":
+    if settings.requires_mtp:
         mtp_choices = [True]
-    elif usable and settings.mtp == "auto" and settings.draft_kind == "auto" and settings.num_draft_tokens:
+    elif usable and settings.prefers_mtp:
         mtp_choices = [True, False]
     else:
         mtp_choices = [False]

@@ -2,29 +2,23 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 import mlx.core as mx
 import numpy as np
 
 from mlxglm.loading.build import Loaded
 from mlxglm.model.cache import KVCache
-from mlxglm.model.sweep import Sweep
+from mlxglm.model.sweep import Stack, Sweep
 from mlxglm.model.tiling import Segment
 from mlxglm.ops.host import to_host
 from mlxglm.prompt_cache.disk import DiskTier
-from mlxglm.prompt_cache.entry import PAUSED, ROOT, Entry, key_of
+from mlxglm.prompt_cache.entry import Entry
 from mlxglm.prompt_cache.folder import cache_root
+from mlxglm.prompt_cache.keys import BLOCK_TOKENS, PAUSED, ROOT, key_of, shared_length
 from mlxglm.prompt_cache.memory import MemoryTier
 from mlxglm.settings import Settings
 
 log = logging.getLogger(__name__)
-
-BLOCK_TOKENS = 64
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False)))
 
 
 class PromptCache:
@@ -36,7 +30,7 @@ class PromptCache:
     def __init__(self, loaded: Loaded, settings: Settings) -> None:
         self._model, allowance = loaded.model, loaded.plan.items["prefix_cache"]
         self._lookahead = 1 if self._model.mtp else 0
-        self._tables = self._model.cache_tables(self._model.config.layers + self._lookahead)
+        self._tables = self._model.stack.cache_tables(self._model.config.layers + self._lookahead)
         self.disk: DiskTier | None = None
         if settings.prompt_cache == "disk":
             scope = {
@@ -51,28 +45,31 @@ class PromptCache:
             allowance -= allowance // 4
         self._memory = MemoryTier(allowance)
 
-    def restore(self, prompt: Sequence[int], cache: KVCache) -> None:
-        """Fill an empty cache with the longest known prefix, short of the last token, whose logits are needed."""
-        parent = ROOT
-        while entry := self._best_block(parent, prompt[cache.length : cache.length + BLOCK_TOKENS + self._lookahead]):
-            start = cache.length
+    @property
+    def saves_to_disk(self) -> bool:
+        return self.disk is not None and self.disk.saving
+
+    def restore(self, prompt: Sequence[int], cache: KVCache) -> int:
+        """Writes the longest known prefix into an empty cache, and returns its length. The last token never counts."""
+        parent, start = ROOT, 0
+        while entry := self._best_block(parent, prompt[start : start + BLOCK_TOKENS + self._lookahead]):
             shared = shared_length(entry.tokens, prompt[start : start + len(entry.tokens)])
             rows = min(shared - self._lookahead, len(prompt) - 1 - start)
             for name in self._tables:
                 cache.restore(name, start, entry.arrays[name][:rows])
-            cache.length += rows
             if shared < len(entry.tokens) and start + shared < len(prompt):
                 log.info("The prompt parts from the cache at token %d of %d.", start + shared, len(prompt))
+            parent, start = entry.key, start + rows
             if rows < BLOCK_TOKENS:
-                return
-            parent = entry.key
+                break
+        return start
 
-    def save(self, tokens: Sequence[int], cache: KVCache, *, pin: bool = False) -> None:
-        """Keep the cache's rows, MTP's included. `tokens` has at least one more than there are rows."""
-        chain, kept_bytes, expiry = [], 0, self._memory.expiry(cache.length)
-        for depth, (parent, key, ids) in enumerate(self._chain(tokens, cache.length)):
+    def save(self, tokens: Sequence[int], cache: KVCache, rows: int, *, pin: bool = False) -> None:
+        """Keeps the cache's first `rows` rows, MTP's included. `tokens` has at least one more."""
+        chain, kept_bytes, expiry = [], 0, self._memory.expiry(rows)
+        for depth, (parent, key, ids) in enumerate(self._chain(tokens, rows)):
             chain.append((parent, key))
-            start, end = depth * BLOCK_TOKENS, min((depth + 1) * BLOCK_TOKENS, cache.length)
+            start, end = depth * BLOCK_TOKENS, min((depth + 1) * BLOCK_TOKENS, rows)
             entry = self._memory.get(parent, key)
             for_disk = self.disk and self.disk.saving and not self.disk.has(parent, key)
             if entry is None and (for_disk or kept_bytes < self._memory.capacity_bytes):
@@ -91,7 +88,7 @@ class PromptCache:
     def pause(self, prompt: Sequence[int], sweep: Sweep, segment: Segment, *, keep_in_memory: bool) -> None:
         """Keep an unfinished sweep's state for one segment. The disk gets views of it, so this waits for the write."""
         end = segment.start + segment.count
-        tables = self._model.cache_tables(sweep.layers_done)
+        tables = self._model.stack.cache_tables(sweep.layers_done)
         arrays = {name: segment.cache.view(name, segment.start, end) for name in tables}
         arrays["x"] = to_host(sweep.rows_of(segment))
         arrays["place"] = np.array([segment.start, end, sweep.layers_done], np.int32)
@@ -107,7 +104,7 @@ class PromptCache:
             arrays.update({name: view.copy() for name, view in arrays.items()})  # A view keeps its whole table.
             self._memory.put(entry, self._memory.expiry(len(prompt)), 0)
 
-    def resume(self, prompt: Sequence[int], cache: KVCache) -> Sweep | None:
+    def resume(self, prompt: Sequence[int], cache: KVCache, stack: Stack) -> Sweep | None:
         """The sweep that was paused for this prompt, unless starting afresh from the restored prefix is less work."""
         key = key_of(PAUSED, prompt)
         entry = self._memory.get(PAUSED, key) or (self.disk.get(PAUSED, key) if self.disk else None)
@@ -118,11 +115,10 @@ class PromptCache:
         if start > cache.length or (end - start) * (layers - layers_done) > (end - cache.length) * layers:
             return None
         self._memory.remove(PAUSED, key)
-        cache.length = start
-        for name in self._model.cache_tables(layers_done):
+        for name in self._model.stack.cache_tables(layers_done):
             cache.restore(name, start, arrays.pop(name))
         segment = Segment(cache, start, end - start)
-        sweep = Sweep(self._model.stack, [segment], mx.array(arrays["x"]), layers_done)
+        sweep = Sweep(stack, [segment], mx.array(arrays["x"]), layers_done)
         if "selections" in arrays:
             sweep.deal_selections(segment, mx.array(arrays["selections"]))
         log.info("Resuming a prefill of %d tokens at layer %d of %d.", end - start, layers_done, layers)

@@ -1,10 +1,8 @@
 """One entry of the prompt cache, and its file. docs/prompt-cache.md describes the format."""
 
-import hashlib
 import os
 import tempfile
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +11,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from mlxglm.prompt_cache.keys import key_of
+
 FORMAT = 1
-ROOT = "root"  # the parent of every first block
-PAUSED = "paused"  # the parent of every unfinished prefill
 TEMPORARY_SUFFIX = ".tmp"
 
 
@@ -28,11 +26,6 @@ class Entry(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
-
-
-def key_of(parent: str, tokens: Sequence[int]) -> str:
-    """Names these tokens after everything that `parent` names."""
-    return hashlib.sha256(parent.encode() + np.array(tokens, "<i4").tobytes()).hexdigest()[:32]
 
 
 def write_entry(path: Path, entry: Entry, scope: str) -> None:

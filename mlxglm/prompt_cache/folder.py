@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import platformdirs
 
-from mlxglm.prompt_cache.entry import FORMAT, PAUSED
+from mlxglm.prompt_cache.entry import FORMAT
+from mlxglm.prompt_cache.keys import PAUSED
 
 ENTRY_SUFFIX = ".safetensors"
 PIN_SUFFIX = ".pin"  # an empty file beside an entry

@@ -1,1 +1,1 @@
-"""The HTTP server. An adapter in `apis` turns a body into a `Task`, and a `Generation`'s deltas into its own events."""
+"""The HTTP server. An adapter for each API translates its requests, and the reply's deltas into its answer."""

@@ -1,4 +1,4 @@
-"""The routes, and the way of a request through them."""
+"""The HTTP routes and their middleware."""
 
 import asyncio
 import time
@@ -12,24 +12,26 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
+from mlxglm.engine.request import Request
+from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import RequestError
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Adapter
 from mlxglm.server.apis.chat_completions import ChatCompletion
 from mlxglm.server.apis.completions import Completion
 from mlxglm.server.apis.errors import error_body
-from mlxglm.server.apis.exchange import Exchange
 from mlxglm.server.apis.messages import Message
 from mlxglm.server.apis.responses import Response
 from mlxglm.server.body import MAX_BYTES, parse_body
 from mlxglm.server.failure import Failure, explain
-from mlxglm.server.generation import Generation
+from mlxglm.server.generation import usage_of
 from mlxglm.server.guard import Guard
 from mlxglm.server.monitor import Monitor
 from mlxglm.server.options import ServerOptions
-from mlxglm.server.prepare import Prepared, Preparer, encode_prompt
+from mlxglm.server.prepare import build_requests, encode_prompt
 from mlxglm.server.respond import LATE_FAILURE, send_stream, send_whole
-from mlxglm.server.task import Json
 
-APIS: dict[str, type[Exchange]] = {
+APIS: dict[str, type[Adapter]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/messages": Message,
@@ -46,19 +48,17 @@ _PAGE_HEADERS = {
 _OPEN_ROUTES = (*_PAGE_FILES, "/health")  # They need no API key.
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "10"}}
 _CLIENT_LEFT = 499  # nginx's status for it; never sent
-_GENERATION = web.RequestKey("generation", Generation)
+_SEQUENCES: web.RequestKey[list[Sequence]] = web.RequestKey("sequences")
 
 
 class Server:
     def __init__(self, engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, loopback: bool) -> None:
         self._engine, self._tokenizer, self._options = engine, tokenizer, options
-        self._preparer = Preparer(tokenizer, options, engine.sampling, engine.plan.context_length)
         self._guard = Guard(options, loopback)
         self._monitor = Monitor(engine, options)
         self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
         self._started = int(time.time())
         self._refusal: Exception | None = None
-        self.running: set[Generation] = set()
 
         self.app = web.Application(middlewares=[self._observe], client_max_size=MAX_BYTES)
         self.app.on_response_prepare.append(self._guard.add_cors_headers)
@@ -90,7 +90,7 @@ class Server:
             status = response.get(LATE_FAILURE, response).status
             return response
         finally:
-            usage = request[_GENERATION].usage if _GENERATION in request else None
+            usage = usage_of(request[_SEQUENCES]) if _SEQUENCES in request else None
             self._monitor.record(request.method, route, status, time.monotonic() - started, usage)
 
     async def _answer(self, request: web.Request, route: str, handler: Handler) -> web.StreamResponse:
@@ -106,26 +106,27 @@ class Server:
         except Exception as error:
             return _error_response(request, explain(error))
 
-    async def _generate(self, api: type[Exchange], request: web.Request) -> web.StreamResponse:
-        exchange, prepared = await asyncio.wrap_future(self._workers.submit(self._prepare, api, await _read(request)))
+    async def _generate(self, api: type[Adapter], request: web.Request) -> web.StreamResponse:
+        adapter, requests = await asyncio.wrap_future(self._workers.submit(self._prepare, api, await _read(request)))
         if self._refusal is not None:
             return _error_response(request, Failure(503, str(self._refusal)))
-        with Generation(self._engine, prepared) as generation:
-            request[_GENERATION] = generation
-            self.running.add(generation)
-            try:
-                return await (send_stream if exchange.task.stream else send_whole)(request, exchange, generation)
-            finally:
-                self.running.remove(generation)
+        sequences = request[_SEQUENCES] = self._engine.submit(*requests)
+        try:
+            send = send_stream if adapter.request.stream else send_whole
+            return await send(request, adapter, sequences, self._tokenizer)
+        finally:
+            for sequence in sequences:
+                sequence.cancel()
 
-    def _prepare(self, api: type[Exchange], raw: bytes) -> tuple[Exchange, list[Prepared]]:
-        exchange = api(parse_body(raw), self._options.model_name)
-        return exchange, self._preparer.prepare(exchange.task)
+    def _prepare(self, api: type[Adapter], raw: bytes) -> tuple[Adapter, list[Request]]:
+        adapter, engine = api(parse_body(raw), self._options.model_name), self._engine
+        context = engine.plan.context_length
+        return adapter, build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         def count(raw: bytes) -> int:
-            task = Message(parse_body(raw), self._options.model_name).task
-            return len(encode_prompt(task, self._tokenizer, self._options.thinking, MAX_COUNTED_TOKENS).ids)
+            asked = Message(parse_body(raw), self._options.model_name).request
+            return len(encode_prompt(asked, self._tokenizer, self._options.thinking, MAX_COUNTED_TOKENS).ids)
 
         tokens = await asyncio.wrap_future(self._workers.submit(count, await _read(request)))
         return web.json_response({"input_tokens": tokens})

@@ -4,7 +4,7 @@ from typing import Any
 
 from mlxglm.chat.arguments import strict_json
 from mlxglm.errors import RequestError
-from mlxglm.server.task import Json
+from mlxglm.server.api_request import Json
 
 MAX_BYTES = 32 << 20
 MAX_DEPTH = 100

@@ -5,13 +5,9 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from mlxglm.errors import BusyError, MlxglmError, PeerError, RequestError
+from mlxglm.errors import BusyError, MlxglmError, PeerError, RequestError, ShutdownError
 
 logger = logging.getLogger(__name__)
-
-
-class ShutdownError(MlxglmError):
-    """The server is stopping, and cannot finish the request."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the server tells of its own work: the log line, `/metrics` and `/stats`. None of them holds a request's text."""
+"""The server's monitoring: the log line, `/metrics` and `/stats`. None of them holds a request's text."""
 
 import logging
 from collections.abc import Iterator
@@ -9,9 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from mlxglm.engine.engine import Engine
+from mlxglm.engine.sequence import Sequence
+from mlxglm.server.api_request import Json
 from mlxglm.server.generation import Usage
 from mlxglm.server.options import ServerOptions
-from mlxglm.server.task import Json
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Monitor:
             "model": self._options.model_name,
             "thinking": self._options.thinking,
             "backend": engine.backend,
-            "mtp": engine.mtp,
+            "mtp": plan.mtp,
             "plan": {
                 "context_length": plan.context_length,
                 "batch": plan.batch,
@@ -60,8 +61,14 @@ class Monitor:
                 "planned_bytes": plan.planned_bytes,
                 "items": dict(plan.items),
             },
-            **asdict(engine.status()),
+            "jobs": [_describe(sequence) for sequence in engine.sequences()],
+            "totals": asdict(engine.totals()),
         }
+
+
+def _describe(sequence: Sequence) -> Json:
+    progress = sequence.progress and asdict(sequence.progress)
+    return {"id": sequence.id, "state": sequence.state, "progress": progress, "stats": asdict(sequence.stats)}
 
 
 class _EngineCollector(Collector):
@@ -69,12 +76,12 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        status = self._engine.status()
-        for name, value in asdict(status.totals).items():
+        states = [sequence.state for sequence in self._engine.sequences()]
+        for name, value in asdict(self._engine.totals()).items():
             yield CounterMetricFamily(
                 f"mlxglm_{name}", f"The engine's {name.replace('_', ' ')} since it started.", value
             )
-        jobs = GaugeMetricFamily("mlxglm_jobs", "Replies in the making.", labels=["state"])
+        jobs = GaugeMetricFamily("mlxglm_jobs", "Sequences, by their state.", labels=["state"])
         for state in ("queued", "prefill", "decode"):
-            jobs.add_metric([state], sum(job.state == state for job in status.jobs))
+            jobs.add_metric([state], states.count(state))
         yield jobs

@@ -1,4 +1,4 @@
-"""Sends a generation to the client, whole or as server-sent events, and keeps the connection alive meanwhile."""
+"""Sends a reply to the client, whole or as server-sent events, and keeps the connection alive meanwhile."""
 
 import asyncio
 import json
@@ -8,62 +8,69 @@ from dataclasses import asdict
 
 from aiohttp import web
 
-from mlxglm.engine.events import Progress
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.outputs import Progress
+from mlxglm.engine.reply import Delta
+from mlxglm.engine.sequence import Sequence
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Adapter
 from mlxglm.server.apis.errors import error_body
-from mlxglm.server.apis.exchange import Exchange
-from mlxglm.server.choice import Delta
 from mlxglm.server.failure import Failure, explain
-from mlxglm.server.generation import Generation
-from mlxglm.server.task import Json
+from mlxglm.server.generation import follow_all, usage_of
 
 KEEP_ALIVE_SECONDS = 10.0
 LATE_FAILURE = web.ResponseKey("late_failure", Failure)  # one that came after the status had been sent
 
 
-async def send_stream(request: web.Request, exchange: Exchange, generation: Generation) -> web.StreamResponse:
+async def send_stream(
+    request: web.Request, adapter: Adapter, sequences: list[Sequence], tokenizer: ChatTokenizer
+) -> web.StreamResponse:
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
     await response.prepare(request)
-    await response.write(_frames(exchange.start()))
-    clock = asyncio.get_running_loop().time
+    await response.write(_frames(adapter.start()))
+    clock, progress = asyncio.get_running_loop().time, None
     deadline = clock() + KEEP_ALIVE_SECONDS
     try:
-        while not generation.done:
-            event = await generation.next(deadline)
-            if isinstance(event, Progress):
-                await response.write(_comment(event))
-            elif isinstance(event, Delta) and (frames := _frames(exchange.add(event))):
-                await response.write(frames)
-                deadline = clock() + KEEP_ALIVE_SECONDS
+        async for update in follow_all(sequences, tokenizer, KEEP_ALIVE_SECONDS / 10):
+            if isinstance(update, Progress):
+                await response.write(_comment(progress := update))
+            elif isinstance(update, Delta):
+                progress = None
+                if frames := _frames(adapter.add(update)):
+                    await response.write(frames)
+                    deadline = clock() + KEEP_ALIVE_SECONDS
             if clock() >= deadline:
                 # Some clients time the gaps between events, to which a comment makes no difference.
-                await response.write(_comment(generation.progress) + _frames(exchange.keep_alive()))
+                await response.write(_comment(progress) + _frames(adapter.keep_alive()))
                 deadline = clock() + KEEP_ALIVE_SECONDS
-        last_frames = _frames(exchange.end(generation.usage))
+        last_frames = _frames(adapter.end(usage_of(sequences)))
     except ConnectionError:
         raise
     except Exception as error:
         response[LATE_FAILURE] = explain(error)
-        last_frames = _frames(exchange.fail(response[LATE_FAILURE]))
+        last_frames = _frames(adapter.fail(response[LATE_FAILURE]))
     await response.write_eof(last_frames)
     return response
 
 
-async def send_whole(request: web.Request, exchange: Exchange, generation: Generation) -> web.StreamResponse:
+async def send_whole(
+    request: web.Request, adapter: Adapter, sequences: list[Sequence], tokenizer: ChatTokenizer
+) -> web.StreamResponse:
     """A slow reply is preceded by line feeds, which JSON allows, so that no client's read timeout wastes the work."""
     response = web.StreamResponse(headers={"Content-Type": "application/json", "X-Accel-Buffering": "no"})
     clock = asyncio.get_running_loop().time
     deadline = clock() + KEEP_ALIVE_SECONDS
-    deque(exchange.start(), maxlen=0)
+    deque(adapter.start(), maxlen=0)
     try:
-        while not generation.done:
-            if isinstance(event := await generation.next(deadline), Delta):
-                deque(exchange.add(event), maxlen=0)
+        async for update in follow_all(sequences, tokenizer, KEEP_ALIVE_SECONDS / 10):
+            if isinstance(update, Delta):
+                deque(adapter.add(update), maxlen=0)
             if clock() >= deadline:
                 await response.prepare(request)
                 await response.write(b"\n")
                 deadline = clock() + KEEP_ALIVE_SECONDS
-        text = json.dumps(exchange.whole(generation.usage))
+        text = json.dumps(adapter.whole(usage_of(sequences)))
     except Exception as error:
         if not response.prepared or isinstance(error, ConnectionError):
             raise

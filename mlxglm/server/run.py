@@ -1,4 +1,4 @@
-"""The life of the server: bind, load, serve, and stop."""
+"""Starting and stopping the server."""
 
 import asyncio
 import logging
@@ -13,9 +13,8 @@ from aiohttp import web
 
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
-from mlxglm.errors import SettingsError
+from mlxglm.errors import SettingsError, ShutdownError
 from mlxglm.server.app import Server
-from mlxglm.server.failure import ShutdownError
 from mlxglm.server.guard import is_loopback
 from mlxglm.server.options import ServerOptions
 
@@ -63,10 +62,10 @@ async def _serve_until_signal(
             await asyncio.sleep(_POLL_SECONDS)
 
         server.refuse_new(_reason_to_stop(engine))
-        if server.running and engine.failure is None:
+        if engine.sequences() and engine.failure is None:
             logger.info("Stopping within %.0f s. Press Ctrl-C again to stop at once.", GRACE_SECONDS)
             for _ in range(round(GRACE_SECONDS / _POLL_SECONDS)):
-                if server.running and len(signals) == 1:
+                if engine.sequences() and len(signals) == 1:
                     await asyncio.sleep(_POLL_SECONDS)
     if engine.failure is not None:
         raise engine.failure
@@ -86,11 +85,10 @@ async def serving(
             yield server
         finally:
             server.refuse_new(_reason_to_stop(engine))
-            for generation in server.running:
-                generation.abort(_reason_to_stop(engine))
+            for sequence in engine.sequences():
+                sequence.cancel(_reason_to_stop(engine))
             await runner.cleanup()
     finally:
-        # While the loop still runs: the engine hands it the last events of the jobs that it cancels.
         await asyncio.to_thread(engine.close)
 
 

@@ -3,13 +3,13 @@
 from typing import Any
 
 from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Adapter
 from mlxglm.server.apis.chat_completions import ChatCompletion
 from mlxglm.server.apis.completions import Completion
-from mlxglm.server.apis.exchange import Exchange
 from mlxglm.server.apis.messages import Message
 from mlxglm.server.apis.responses import Response
 from mlxglm.server.prepare import encode_prompt
-from mlxglm.server.task import Json
 
 _ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "document")
@@ -17,10 +17,10 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking",
 
 def prompt_of(body: Json, tokenizer: ChatTokenizer, *, thinking: bool) -> list[int]:
     """The ids that the server would prefill for `body`, of any API. Raises `RequestError` as the server would."""
-    return encode_prompt(_api_of(body)(body, "").task, tokenizer, thinking).ids
+    return encode_prompt(_api_of(body)(body, "").request, tokenizer, thinking).ids
 
 
-def _api_of(body: Json) -> type[Exchange]:
+def _api_of(body: Json) -> type[Adapter]:
     if "messages" not in body:
         return Response if "input" in body else Completion if "prompt" in body else ChatCompletion
     # Without any of these marks, a body gives the same prompt in both APIs.

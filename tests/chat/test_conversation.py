@@ -2,16 +2,16 @@
 
 import io
 import re
-from dataclasses import replace
 
 import pytest
 from rich.console import Console
 
 from mlxglm.chat import ChatTokenizer, Reply
+from mlxglm.cli import progress
 from mlxglm.cli.conversation import converse
 from mlxglm.cli.transcript import Transcript
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.events import Token
+from mlxglm.engine.reply import Delta
 from mlxglm.engine.request import Sampling
 from mlxglm.hub.locate import DEMO_FOLDER
 from mlxglm.settings import Settings
@@ -58,17 +58,17 @@ def test_a_message_past_the_context_is_dropped_and_the_chat_goes_on(chat):
     assert out == "You are welcome!\n"
 
 
-def test_ctrl_c_stops_the_reply_and_keeps_what_there_is(chat, engine, monkeypatch):
-    prompts, events = [], engine.events
+def test_ctrl_c_stops_the_reply_and_keeps_what_there_is(chat, monkeypatch):
+    prompts, follow = [], progress.follow
 
-    def interrupted(request):
-        prompts.append(TOKENIZER.decode(request.prompt))
-        for event in events(replace(request, max_tokens=9)):
-            yield event
-            if isinstance(event, Token) and TOKENIZER.decode([event.id]) == "2":
+    def interrupted(sequence, tokenizer):
+        prompts.append(TOKENIZER.decode(sequence.request.prompt))
+        for update in follow(sequence, tokenizer):
+            yield update
+            if isinstance(update, Delta) and update.reply.content.endswith("2"):
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(engine, "events", interrupted)
+    monkeypatch.setattr(progress, "follow", interrupted)
     out, err = chat("Count to 40.\nThanks!\n")
     assert (out.splitlines()[0], err.splitlines()[0]) == ("1, 2", "Stopped.")
     assert "</think>1, 2<|user|>Thanks!" in prompts[1]

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from mlxglm.engine.drafting import Drafter
-from mlxglm.engine.economy import BreakEven, HeadSwitch
-from mlxglm.engine.job import Job, Run
-from mlxglm.engine.lookup import PromptLookup
 from mlxglm.engine.request import Request, Sampling
+from mlxglm.engine.sampler import Sampler
+from mlxglm.engine.speculative.cost_model import CostModel, MtpSwitch
+from mlxglm.engine.speculative.ngram import NgramProposer
+from mlxglm.engine.speculative.proposer import Proposer
 from mlxglm.experts.work import Counters
 from mlxglm.model.mtp import MtpHead
 from tests.engine.plain_mtp import PlainMtp
@@ -21,20 +21,20 @@ from tests.paths import CHECKPOINTS
 @pytest.fixture
 def guesses(monkeypatch):
     """(tokens so far, the head's guess) of each step."""
-    seen, propose = [], Drafter.propose
+    seen, propose = [], Proposer.propose
 
     def spy(self, runs):
         drafts = propose(self, runs)
-        seen.extend((list(run.tokens), draft.head) for run, draft in zip(runs, drafts, strict=True))
+        seen.extend((list(c.sequence.token_ids), draft.mtp) for c, draft in zip(runs, drafts, strict=True))
         return drafts
 
-    monkeypatch.setattr(Drafter, "propose", spy)
+    monkeypatch.setattr(Proposer, "propose", spy)
     return seen
 
 
 @pytest.mark.parametrize("fixture", LONG_FIXTURES)
 def test_first_drafts_match_transformers(fixture, guesses, monkeypatch):
-    monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 2.0)  # Nothing is verified, so each position drafts.
+    monkeypatch.setattr(CostModel, "cost", lambda self, draft: 2.0)  # Nothing is verified, so each position drafts.
     with engine_of(fixture, mtp="on", draft_kind="mtp") as engine:
         for name, case in cases(fixture).items():
             guesses.clear()
@@ -44,7 +44,7 @@ def test_first_drafts_match_transformers(fixture, guesses, monkeypatch):
 
 
 def test_chained_drafts_match_the_formulas_after_acceptances_and_rejections(guesses, monkeypatch):
-    monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 0.0)
+    monkeypatch.setattr(CostModel, "cost", lambda self, draft: 0.0)
     with engine_of(mtp="on", draft_kind="mtp") as engine:
         result = run(engine, case_request("story", max_tokens=70))
     assert 0 < result.stats.accepted < result.stats.drafted
@@ -56,32 +56,33 @@ def test_chained_drafts_match_the_formulas_after_acceptances_and_rejections(gues
         chain = plain.chain(tokens, states[: len(tokens) - 1], len(guess.tokens))
         assert guess.tokens == [logits.argmax() for logits in chain]
         confidences = [1 / np.exp(logits - logits.max()).sum() for logits in chain]
-        np.testing.assert_allclose([claim for claim, _ in guess.claims], confidences, atol=1e-4)
+        np.testing.assert_allclose(guess.confidences, confidences, atol=1e-4)
 
 
-def chi_square_of_pairs(extend):
+def chi_square_of_pairs(verify):
     """Two tokens from a known chain with a frequency penalty, the first one always drafted."""
     first, second, trials = np.log([0.5, 0.3, 0.2]), np.log([[0.6, 0.3, 0.1], [0.1, 0.1, 0.8], [0.3, 0.4, 0.3]]), 1500
     seen = Counter()
     for seed in range(trials):
         request = Request([0], sampling=Sampling(seed=seed, frequency_penalty=0.7))
-        sequence = Run(Job(0, request, lambda event: None, 2), None, 3)
-        if extend(sequence, np.float32([first, second[0]]), [0]) == 1:
-            extend(sequence, np.float32([second[sequence.tokens[-1]]]), [])
-        seen[tuple(sequence.tokens[1:])] += 1
+        sampler = Sampler(request, 3)
+        tokens = verify(sampler, np.float32([first, second[0]]), [0])
+        if len(tokens) == 1:
+            tokens += verify(sampler, np.float32([second[tokens[0].id]]), [])
+        seen[tuple(token.id for token in tokens)] += 1
     penalized = np.exp(second - 0.7 * np.eye(3))
     expected = trials * np.exp(first)[:, None] * penalized / penalized.sum(axis=1, keepdims=True)
     return sum((seen[pair] - expected[pair]) ** 2 / expected[pair] for pair in np.ndindex(3, 3))
 
 
 def test_sampling_with_drafts_keeps_the_distribution_and_a_broken_rejection_does_not():
-    def resampling_with_the_draft_left_in(sequence, logits, drafts):
-        if drafts and np.random.default_rng(sequence.job.request.sampling.seed + 10**6).random() < 0.5:
+    def resampling_with_the_draft_left_in(sampler, logits, drafts):
+        if drafts and np.random.default_rng(sampler._request.sampling.seed + 10**6).random() < 0.5:
             logits[0, 1:] = -100
-        return Run.extend(sequence, logits, drafts)
+        return Sampler.verify(sampler, logits, drafts)
 
     limit = 26.1  # 8 degrees of freedom, p = 0.001
-    assert chi_square_of_pairs(Run.extend) < limit < chi_square_of_pairs(resampling_with_the_draft_left_in)
+    assert chi_square_of_pairs(Sampler.verify) < limit < chi_square_of_pairs(resampling_with_the_draft_left_in)
 
 
 @pytest.mark.parametrize("mtp", ["on", "auto"])
@@ -94,7 +95,7 @@ def test_a_head_that_is_always_wrong_is_not_verified_and_auto_stops_running_it(m
 
     monkeypatch.setattr(MtpHead, "step", wrong)
     with engine_of(mtp=mtp, draft_kind="auto") as engine:
-        monkeypatch.setattr(PromptLookup, "propose", lambda self, limit: ([], 0))
+        monkeypatch.setattr(NgramProposer, "propose", lambda self, limit: ([], 0))
         result = run(engine, case_request("count_across_topk"))
     assert_case(result, "count_across_topk")
     assert result.stats.drafted < 12
@@ -102,7 +103,7 @@ def test_a_head_that_is_always_wrong_is_not_verified_and_auto_stops_running_it(m
 
 
 def break_even(hit_rate, read_share):
-    estimate = BreakEven()
+    estimate = CostModel()
     for _ in range(100):
         estimate.observe(Counters(int(600 * hit_rate), int(600 * (1 - hit_rate)), 0, read_share), 1.0)
     return estimate
@@ -117,7 +118,7 @@ def test_the_break_even_follows_the_hit_rate_and_the_disk():
 
 
 def test_auto_follows_the_measured_time_and_tries_the_other_way_now_and_then():
-    switch = HeadSwitch()
+    switch = MtpSwitch()
 
     def share_with_head(seconds_with_head):
         used = []
@@ -133,7 +134,7 @@ def test_auto_follows_the_measured_time_and_tries_the_other_way_now_and_then():
 
 def test_lookup_copies_what_followed_the_longest_match():
     tokens = [9, 1, 2, 3, 4, 5, 0, 1, 2, 3, 7, 7, 9, 1, 2]
-    lookup = PromptLookup(tokens)
+    lookup = NgramProposer(tokens)
     assert lookup.propose(2) == ([3, 4], 3)
     tokens.append(3)
     assert lookup.propose(3) == ([4, 5, 0], 4)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mlxglm.engine.economy import BreakEven
 from mlxglm.engine.request import Request, Sampling
+from mlxglm.engine.speculative.cost_model import CostModel
 from mlxglm.errors import RequestError, SettingsError
 from tests.engines import assert_case, case_request, engine_of, run, run_together
 from tests.expected import LONG_BACKENDS, LONG_FIXTURES, cases
@@ -36,11 +36,11 @@ def test_plain_greedy_tokens_match_transformers(fixture, backend):
     "drafting", [pytest.param(name, marks=[pytest.mark.slow] * (name in SHALLOW)) for name in DRAFTING]
 )
 def test_drafts_change_no_token(fixture, drafting, monkeypatch):
-    monkeypatch.setattr(BreakEven, "cost", lambda self, draft: 0.0)  # Unlikely drafts too, so that some are rejected.
+    monkeypatch.setattr(CostModel, "cost", lambda self, draft: 0.0)  # Unlikely drafts too, so that some are rejected.
     with engine_of(fixture, **DRAFTING[drafting]) as engine:
         for name in cases(fixture):
             assert_case(run(engine, case_request(name, fixture)), name, fixture)
-        totals = engine.status().totals
+        totals = engine.totals()
     assert 0 < totals.accepted < totals.drafted
     assert totals.accepted > (10 if drafting == "ngram" else 200)
 
@@ -75,15 +75,15 @@ def test_limits_and_stop_ids_cut_inside_an_accepted_run():
         for count in range(1, 7):
             limited = run(engine, case_request("identity", max_tokens=count))
             stopped = run(engine, case_request("identity", stop_ids=frozenset({expected[count]})))
-            assert (limited.ids, limited.finished.reason) == (expected[:count], "length")
-            assert (stopped.ids, stopped.finished.reason) == (expected[:count], "stop")
-        assert engine.status().totals.accepted > 10
+            assert (limited.ids, limited.reason) == (expected[:count], "length")
+            assert (stopped.ids, stopped.reason) == (expected[:count], "stop")
+        assert engine.totals().accepted > 10
 
 
 def test_a_reply_runs_to_the_end_of_the_context_and_no_further():
     with engine_of(mtp="on", context_length=30) as engine:
         result = run(engine, case_request("count_across_topk", max_tokens=10**9))
-        assert (len(result.ids), result.finished.reason) == (15, "length")
+        assert (len(result.ids), result.reason) == (15, "length")
         for prompt, message in (([], "empty"), ([1] * 30, "no room"), ([2112], "from 0 to 2111"), ([-1], "from 0")):
             with pytest.raises(RequestError, match=message):
                 run(engine, Request(prompt))
@@ -105,5 +105,5 @@ def test_the_broken_int4_mtp_layer_is_not_used(tmp_path, caplog):
     with pytest.raises(SettingsError, match="broken int4"):
         engine_of(folder, mtp="on")
     with engine_of(folder) as engine:
-        assert not engine.mtp
+        assert not engine.plan.mtp
     assert "broken int4" in caplog.text

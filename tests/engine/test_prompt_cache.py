@@ -6,14 +6,15 @@ import stat
 import numpy as np
 import pytest
 
-from mlxglm.engine import passes
-from mlxglm.engine.events import Progress
+from mlxglm.engine import runner
+from mlxglm.engine.outputs import Progress
 from mlxglm.engine.request import Request
 from mlxglm.prompt_cache import disk, folder
-from mlxglm.prompt_cache.cache import PromptCache, shared_length
+from mlxglm.prompt_cache.cache import PromptCache
 from mlxglm.prompt_cache.entry import Entry
+from mlxglm.prompt_cache.keys import shared_length
 from mlxglm.prompt_cache.memory import MemoryTier
-from tests.engines import GREEDY, assert_case, case_request, engine_of, layer_log, run, run_together, tokenizer
+from tests.engines import GREEDY, assert_case, case_request, engine_of, layer_log, run, run_together, settle, tokenizer
 from tests.expected import cases
 from tests.paths import CHECKPOINTS, FIXTURES
 
@@ -83,9 +84,9 @@ def test_an_edit_keeps_everything_before_it_and_is_logged(caplog):
 def test_restored_mtp_rows_equal_computed_ones_up_to_an_edit(tmp_path, monkeypatch):
     tables, save = [], PromptCache.save
 
-    def spy(self, tokens, cache, **options):
+    def spy(self, tokens, cache, *arguments, **options):
         tables.append(cache.view("latents.6", 0, cache.length).copy())
-        save(self, tokens, cache, **options)
+        save(self, tokens, cache, *arguments, **options)
 
     monkeypatch.setattr(PromptCache, "save", spy)
     edited = list(cases("mini-g64")["tool_add"]["prompt_ids"])
@@ -185,23 +186,23 @@ def test_the_folder_keeps_to_its_size_and_keeps_what_is_pinned(tmp_path):
 def test_two_engines_share_a_folder_that_is_cleared_under_them(tmp_path):
     with on_disk(tmp_path) as one, on_disk(tmp_path) as two:
         run(one, case_request("tool_add", max_tokens=1))
-        one._disk.flush()
+        settle(one)
         assert run(two, case_request("tool_add", max_tokens=1)).stats.cached_tokens == 219
-        two._disk.flush()
+        settle(two)
         folder.clear(folder.cache_root(tmp_path))
         assert_case(run(two, case_request("tool_add")), "tool_add")
     assert cached_tokens(tmp_path) == 219
 
 
-def cancel_halfway(job, event):
+def cancel_halfway(sequence, event):
     if isinstance(event, Progress) and event.fraction >= 0.5:
-        job.cancel()
+        sequence.cancel()
 
 
 @pytest.mark.parametrize("tier", ["memory", "disk"])
 def test_a_retry_continues_from_the_layer_reached(tier, tmp_path, monkeypatch):
     with on_disk(tmp_path, prompt_cache=tier, mtp="on") as engine:
-        assert run(engine, case_request("long_story"), cancel_halfway).finished.reason == "cancelled"
+        assert run(engine, case_request("long_story"), cancel_halfway).reason == "cancelled"
         run(engine, case_request("hello"))  # which now shares the prompt's first tokens
         with layer_log(monkeypatch) as log:
             assert_case(run(engine, case_request("long_story")), "long_story")
@@ -209,22 +210,21 @@ def test_a_retry_continues_from_the_layer_reached(tier, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("*/*/paused/*"))
 
 
-def test_a_prefill_that_reads_enough_is_saved_as_it_goes(tmp_path, monkeypatch):
-    def copy_as_if_killed(job, event):
+def test_a_slow_prefill_is_saved_as_it_goes(tmp_path, monkeypatch):
+    def copy_as_if_killed(sequence, event):
         if isinstance(event, Progress) and 0.6 < event.fraction < 0.7:
             shutil.copytree(tmp_path / "live", tmp_path / "killed")
 
-    monkeypatch.setattr(passes, "READS_A_WRITE", 1)
-    monkeypatch.setattr(passes, "SECONDS_A_WRITE", 0)
+    monkeypatch.setattr(runner, "SAVE_SECONDS", 0)
     with on_disk(tmp_path / "live") as engine:
         run(engine, case_request("long_story", max_tokens=1), copy_as_if_killed)
     with on_disk(tmp_path / "killed") as engine, layer_log(monkeypatch) as log:
         assert_case(run(engine, case_request("long_story")), "long_story")
-    assert log[0] == (3, 325)
+    assert log[0] == (4, 325)
 
 
 def test_a_prompt_of_several_spans_keeps_each_finished_span(monkeypatch):
-    monkeypatch.setattr("mlxglm.engine.scheduler.SPAN_TOKENS", 128)
+    monkeypatch.setattr("mlxglm.engine.core.SPAN_TOKENS", 128)
     with engine_of(prompt_cache="memory", mtp="on") as engine:
         run(engine, case_request("long_story"), cancel_halfway)
         with layer_log(monkeypatch) as log:

@@ -5,8 +5,10 @@ import threading
 
 import pytest
 
-from mlxglm.engine.events import Finished, Progress, Token
+from mlxglm.engine import runner
+from mlxglm.engine.outputs import Progress, Token
 from mlxglm.errors import BusyError, ReadError
+from mlxglm.model.sweep import Sweep
 from mlxglm.system.awake import Awake
 from tests.engines import Pending, assert_case, case_request, engine_of, layer_log, run, run_together
 
@@ -18,16 +20,16 @@ def test_concurrent_requests_share_their_reads():
     with engine_of(mtp="off", batch=8, expert_slots=10) as engine:
         for request in requests:
             run(engine, request)
-        in_turn = engine.status().totals.expert_bytes_read
+        in_turn = engine.totals().expert_bytes_read
         run_together(engine, requests)
-        assert engine.status().totals.expert_bytes_read - in_turn < 0.9 * in_turn
+        assert engine.totals().expert_bytes_read - in_turn < 0.9 * in_turn
 
 
 def test_a_long_prefill_reports_progress_and_yields_to_decoding():
     order, started = [], threading.Event()
 
-    def note(job, event):
-        order.append((job.id, type(event)))
+    def note(sequence, event):
+        order.append((sequence.id, type(event)))
         if isinstance(event, Token):
             started.set()
 
@@ -51,24 +53,31 @@ def test_a_short_prompt_overtakes_a_long_one_without_stopping_it(monkeypatch):
 
 
 def test_a_cancelled_prefill_stops_at_the_end_of_its_layer(monkeypatch):
-    def cancel_at_two_layers(job, event):
+    def cancel_at_two_layers(sequence, event):
         if isinstance(event, Progress) and event.fraction > 0.3:
-            job.cancel()
+            sequence.cancel()
 
     with engine_of(mtp="off") as engine, layer_log(monkeypatch) as log:
         result = run(engine, case_request("tool_add"), cancel_at_two_layers)
-        assert (result.finished.reason, log) == ("cancelled", [(0, 220), (1, 220)])
+        assert (result.reason, log) == ("cancelled", [(0, 220), (1, 220)])
         assert_case(run(engine, case_request("hello")), "hello")
 
 
 def test_a_cancelled_request_leaves_a_decoding_step_between_layers(monkeypatch):
     with engine_of(mtp="off", batch=2) as engine, layer_log(monkeypatch) as log:
-        with engine._changed:
-            staying, leaving = Pending(engine, case_request("identity")), Pending(engine, case_request("identity"))
-            cancelled = property(lambda job: job is leaving.job and (2, 2) in log, lambda job, value: None)
-            monkeypatch.setattr(type(leaving.job), "cancelled", cancelled, raising=False)
-        assert leaving.result().finished.reason == "cancelled"
-        assert_case(staying.result(), "identity")
+        step = Sweep.step
+
+        def cancelling(sweep):
+            step(sweep)
+            if log[-1] == (2, 2):
+                leaving.sequence.cancel()
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Sweep, "step", cancelling)
+            with engine._changed:
+                staying, leaving = (Pending(engine, case_request("identity")) for _ in range(2))
+            assert leaving.result().reason == "cancelled"
+            assert_case(staying.result(), "identity")
     assert log[6:12] == [(0, 2), (1, 2), (2, 2), (3, 1), (4, 1), (5, 1)]
 
 
@@ -78,9 +87,9 @@ def test_the_queue_is_bounded():
             running, waiting = (Pending(engine, case_request("hello")) for _ in range(2))
             with pytest.raises(BusyError):
                 Pending(engine, case_request("hello"))
-            waiting.job.cancel()
+            waiting.sequence.cancel()
             third = Pending(engine, case_request("hello"))
-        assert [each.result().finished.reason for each in (running, waiting, third)] == ["stop", "cancelled", "stop"]
+        assert [each.result().reason for each in (running, waiting, third)] == ["stop", "cancelled", "stop"]
 
 
 @pytest.fixture
@@ -102,10 +111,10 @@ def test_a_read_error_fails_that_request_only(failing_reads):
     with engine_of(mtp="on", expert_slots=8) as engine:
         for moment in (Progress, Token):
 
-            def fail(job, event, moment=moment):
-                failing_reads[0] += isinstance(event, moment) and not job.stats.decode_seconds
+            def fail(sequence, event, moment=moment):
+                failing_reads[0] += isinstance(event, moment) and not sequence.stats.decode_seconds
 
-            error = run(engine, case_request("identity"), fail).finished.error
+            error = run(engine, case_request("identity"), fail).error
             assert isinstance(error, ReadError)
             assert ".safetensors: Input/output error" in str(error)
             failing_reads[0] = 0
@@ -113,8 +122,8 @@ def test_a_read_error_fails_that_request_only(failing_reads):
 
 
 def test_requests_that_shared_a_failed_pass_each_try_again(failing_reads):
-    def fail_once(job, event):
-        failing_reads[0] += isinstance(event, Token) and job.stats.generated_tokens == 2
+    def fail_once(sequence, event):
+        failing_reads[0] += isinstance(event, Token) and sequence.stats.generated_tokens == 2
 
     with engine_of(mtp="off", batch=2, expert_slots=0) as engine:
         with engine._changed:
@@ -124,7 +133,7 @@ def test_requests_that_shared_a_failed_pass_each_try_again(failing_reads):
     assert failing_reads == [0]
 
 
-def test_a_fault_in_one_request_leaves_the_others_running():
+def test_a_fault_in_one_request_leaves_the_others_running(monkeypatch):
     class Broken:
         def allowed(self):
             return None
@@ -133,17 +142,19 @@ def test_a_fault_in_one_request_leaves_the_others_running():
             if token == 258:
                 raise RuntimeError("broken")
 
-    with engine_of(mtp="on", batch=2) as engine:
-        bad, good = run_together(engine, [case_request("identity", constraint=Broken()), case_request("sum_thinking")])
-    assert (bad.ids, str(bad.finished.error)) == ([40, 648], "broken")
+    requests = [case_request("identity"), case_request("sum_thinking")]
+    monkeypatch.setattr(runner, "build_constraint", lambda r, _: Broken() if r.prompt == requests[0].prompt else None)
+    with engine_of(mtp="on", batch=2, num_draft_tokens=0) as engine:
+        bad, good = run_together(engine, requests)
+    assert (bad.ids, str(bad.error)) == ([40, 648], "broken")
     assert_case(good, "sum_thinking")
 
 
 def test_closing_finishes_every_request():
     with engine_of() as engine:
         pending = [Pending(engine, case_request("story")) for _ in range(3)]
-    assert all(isinstance(each.result().events[-1], Finished) for each in pending)
-    assert engine.status().jobs == ()
+    assert all(each.result().sequence.finished for each in pending)
+    assert engine.sequences() == []
 
 
 def test_caffeinate_runs_only_while_there_is_work(tmp_path, monkeypatch):

@@ -119,7 +119,7 @@ def test_mtp_logits(fixture, backend, size):
     states = model.states(ids, cache)
     for start in (0, len(ids) // 2):
         before = model.counters
-        model.mtp.remember(cache, 0, ids[1 : start + 1], states[:start])
+        model.mtp.fill_cache(cache, 0, ids[1 : start + 1], states[:start])
         assert model.counters == before
         drafted = model.mtp.step([Segment(cache, start, len(ids) - 1 - start)], ids[start + 1 :], states[start:-1])
         top = mx.take_along_axis(model.head(drafted), mx.array(expected[f"{size}_mtp_top_ids"][start:]), axis=1)
@@ -131,8 +131,7 @@ def test_sequences_share_a_sweep_and_one_may_leave_it():
     expected, model = arrays("mini-g64"), model_of()
     ids = expected["long_ids"].tolist()
     sweep = model.begin([(model.make_cache(), ids[:n]) for n in (100, 200, 300)])
-    layers = iter(sweep)
-    next(layers), next(layers)
+    sweep.step(), sweep.step()
     sweep.drop(sweep.segments[0])
     for states in sweep.finish():
         top = mx.take_along_axis(model.head(states), mx.array(expected["long_top_ids"][: len(states)]), axis=1)

@@ -1,39 +1,40 @@
-"""An engine that says what it is told to."""
+"""An engine whose sequences say what they are told to."""
 
 import queue
+from dataclasses import replace
 from types import SimpleNamespace
 
-from mlxglm.engine.events import Finished, JobStatus, Stats, Status, Token
+from mlxglm.engine.outputs import Outcome, Stats, Token
 from mlxglm.engine.request import Sampling
+from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import BusyError
 
 
-class ScriptedJob:
-    def __init__(self, request, emit, tokenizer):
-        self.request, self.emit, self._tokenizer = request, emit, tokenizer
-        self.prompt = tokenizer.decode(request.prompt)
-        self.reason = None
+class ScriptedSequence(Sequence):
+    def __init__(self, number, request, tokenizer):
+        super().__init__(number, request, ScriptedEngine.plan.context_length, tokenizer)
+        self.asked, self.prompt, self._tokenizer = request, tokenizer.decode(request.prompt), tokenizer
+        self.stats.cached_tokens = 2
+        self._max_tokens = 10**6  # Only the script ends it.
 
     def say(self, text):
         for token in self._tokenizer.encode(text):
-            self.emit(Token(token))
+            self.apply(Outcome(tokens=[Token(token)]))
 
     def finish(self, reason="stop", error=None):
-        if self.reason is None:
-            self.reason = reason
-            self.emit(Finished(reason, Stats(prompt_tokens=len(self.request.prompt), cached_tokens=2), error))
-
-    def cancel(self):
-        self.finish("cancelled")
+        if not self.finished:
+            self._finish(reason, error)
+            self._notify()
 
 
 class ScriptedEngine:
-    """Says `output` and ends for `reason`. With None for `output`, a test drives the job from `next_job` itself."""
+    """Says `output` and ends for `reason`. With None for `output`, a test drives the sequence from `next_job`."""
 
-    backend, mtp, sampling = "scripted", False, Sampling(top_p=0.95)
+    backend, sampling = "scripted", Sampling(top_p=0.95)
     plan = SimpleNamespace(
         context_length=4096,
         batch=1,
+        mtp=False,
         expert_slots=400,
         limit_bytes=25 << 30,
         planned_bytes=23 << 30,
@@ -46,26 +47,29 @@ class ScriptedEngine:
 
     def reset(self):
         self.output, self.reason, self.room = "Hi.", "stop", 1000
-        self.failure, self.closed, self.totals = None, False, Stats()
+        self.failure, self.stall, self.closed, self.stats = None, None, False, Stats()
         self.jobs, self._new_jobs = [], queue.SimpleQueue()
 
-    def submit(self, request, emit):
-        if len(self.jobs) >= self.room:
+    def submit(self, *requests):
+        if len(self.jobs) + len(requests) > self.room:
             raise BusyError("The queue is full.")
-        job = ScriptedJob(request, emit, self._tokenizer)
-        self.jobs.append(job)
-        self._new_jobs.put(job)
-        if self.output is not None:
-            job.say(self.output)
-            job.finish(self.reason)
-        return job
+        new = [ScriptedSequence(len(self.jobs) + i, request, self._tokenizer) for i, request in enumerate(requests)]
+        self.jobs += new
+        for sequence in new:
+            self._new_jobs.put(sequence)
+            if self.output is not None:
+                sequence.say(self.output)
+                sequence.finish(self.reason)
+        return new
 
     def next_job(self):
         return self._new_jobs.get(timeout=60)
 
-    def status(self):
-        jobs = (JobStatus(i, "decode", None, Stats()) for i, job in enumerate(self.jobs) if job.reason is None)
-        return Status(tuple(jobs), self.totals)
+    def sequences(self):
+        return [sequence for sequence in self.jobs if not sequence.finished]
+
+    def totals(self):
+        return replace(self.stats)
 
     def close(self):
         self.closed = True

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from mlxglm.engine.constraints import AfterReasoning, ForcedStart, JsonCompiler, call_openings
+from mlxglm.engine.grammar import AfterReasoning, ForcedStart, call_openings, compile_schema
 
 
 def follow(constraint, tokenizer, text):
@@ -43,7 +43,7 @@ def test_a_budget_forces_the_closer_once(tokenizer):
 
 
 def test_only_a_stop_follows_the_json_and_copies_are_independent(tokenizer):
-    compiled = JsonCompiler(tokenizer).compile({"type": "object"})
+    compiled = compile_schema('{"type": "object"}', tokenizer).copy()
     assert follow(compiled.copy(), tokenizer, json.dumps({"a": [1, None]})) == tokenizer.stop_ids
     special = set(tokenizer.vocabulary.special_ids.values())
     assert follow(compiled, tokenizer, '{"a').isdisjoint(special)

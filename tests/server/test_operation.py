@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from mlxglm.engine.events import Progress
+from mlxglm.engine.outputs import Outcome, Progress
 from mlxglm.errors import PeerError, ReadError, SettingsError
 from mlxglm.server import respond
 from mlxglm.server.options import ServerOptions
@@ -49,7 +49,7 @@ def pending(client, engine, path=CHAT, **fields):
 )
 def test_a_slow_stream_carries_progress_and_idle_events(client, engine, impatient, path, idle):
     with pending(client, engine, path, stream=True) as (connection, job):
-        job.emit(Progress(0.25, 90.0, 2))
+        job.apply(Outcome(Progress(0.25, 90.0, 2)))
         lines = iter(connection.getresponse().readline, b"")
         for _ in range(3):
             comment = next(line for line in lines if line.startswith(b": progress "))
@@ -100,15 +100,15 @@ def test_a_fault_reaches_its_own_request_only(client, engine, path, stream):
 def test_a_disconnect_cancels_every_choice(client, engine, stream):
     with pending(client, engine, stream=stream, n=2):
         engine.next_job()
-    wait_until(lambda: all(job.reason for job in engine.jobs))
-    assert [job.reason for job in engine.jobs] == ["cancelled"] * 2
+    wait_until(lambda: all(job.finish_reason for job in engine.jobs))
+    assert [job.finish_reason for job in engine.jobs] == ["cancelled"] * 2
 
 
-def test_a_stop_string_cancels_the_job(client, engine):
+def test_a_stop_string_ends_the_sequence_as_a_stop(client, engine):
     with pending(client, engine, stop="b") as (connection, job):
         job.say("a b")
         assert answer_of(connection).json["choices"][0]["finish_reason"] == "stop"
-    assert job.reason == "cancelled"
+    assert job.finish_reason == "stop"
 
 
 def test_a_full_queue_is_a_429_that_leaves_nothing_running(client, engine):
@@ -116,7 +116,7 @@ def test_a_full_queue_is_a_429_that_leaves_nothing_running(client, engine):
     answer = client.ask(CHAT, n=2, stream=True)
     assert (answer.status, answer.json["error"]["type"]) == (429, "rate_limit_error")
     assert int(answer.headers["Retry-After"]) > 0
-    assert [job.reason for job in engine.jobs] == ["cancelled"]
+    assert engine.sequences() == []
 
 
 def test_a_request_is_one_log_line_without_its_text_and_is_counted(tokenizer, caplog):

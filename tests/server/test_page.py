@@ -3,7 +3,7 @@
 import pytest
 
 from mlxglm.chat import render
-from mlxglm.engine.events import Progress, Stats
+from mlxglm.engine.outputs import Outcome, Progress, Stats
 from mlxglm.errors import ReadError
 from tests.chat.cases import user
 from tests.server.browser import CHROMIUM, open_page
@@ -36,7 +36,7 @@ def test_a_conversation_with_progress_gauges_and_stop(page, client, engine, tmp_
     assert (page.text(".user"), page.text(".reasoning")) == (MARKUP, f"They sent {MARKUP}")
     assert page.run("document.querySelectorAll('#log img, #log b').length") == 0
 
-    engine.totals = Stats(
+    engine.stats = Stats(
         generated_tokens=5, decode_seconds=2, expert_hits=3, expert_misses=1, expert_bytes_read=4 << 30
     )
     wait_until(lambda: page.text("#speed") == "2.5 tok/s")
@@ -44,14 +44,14 @@ def test_a_conversation_with_progress_gauges_and_stop(page, client, engine, tmp_
     assert page.text("#disk-rate").endswith("iB/s")
 
     page.click("#stop")
-    wait_until(lambda: job.reason == "cancelled" and page.text("#log .note") == "Stopped.")
+    wait_until(lambda: job.finish_reason == "cancelled" and page.text("#log .note") == "Stopped.")
     page.click("#thinking")
     page.enter("#text", "Go on.")
     job = engine.next_job()
     assert job.prompt == render(
         [user(MARKUP), {"role": "assistant", "content": f"You wrote:\n{MARKUP}"}, user("Go on.")]
     )
-    job.emit(Progress(0.4, 600, 0))
+    job.apply(Outcome(Progress(0.4, 600, 0)))
     wait_until(lambda: page.text("#prefill") == "Reading the prompt, 40%, 10 min left")
 
     backgrounds = set()

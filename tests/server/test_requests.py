@@ -129,9 +129,9 @@ def test_a_request_overrides_the_flags_which_override_the_checkpoint(tokenizer):
         client.ask(MESSAGES, top_k=-1, min_p=0.1, logit_bias={"5": -100}, max_tokens=7, seed=3, **penalties)
     first, second = engine.jobs
     assert first.prompt.endswith("<think>")
-    assert (first.request.max_tokens, first.request.sampling) == (50, Sampling(0.5, 9, 0.95))
-    assert second.request.max_tokens == 7
-    assert second.request.sampling == Sampling(0.5, 0, 0.95, 0.1, 3, logit_bias={5: -100}, **penalties)
+    assert (first.asked.max_tokens, first.asked.sampling) == (50, Sampling(0.5, 9, 0.95))
+    assert second.asked.max_tokens == 7
+    assert second.asked.sampling == Sampling(0.5, 0, 0.95, 0.1, 3, logit_bias={5: -100}, **penalties)
 
 
 @pytest.mark.parametrize("path", BODIES)

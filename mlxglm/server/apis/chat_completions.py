@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+from mlxglm.engine.reply import Delta, Logprob
 from mlxglm.errors import RequestError
-from mlxglm.server.apis.exchange import Events, arguments_json, new_id
+from mlxglm.server.api_request import Chat, Json
+from mlxglm.server.apis.adapter import Events, arguments_json, derive_id
 from mlxglm.server.apis.fields import (
     Effort,
     Fields,
@@ -14,9 +16,7 @@ from mlxglm.server.apis.fields import (
     effort_thinks,
     first_set,
 )
-from mlxglm.server.apis.openai import CompletionExchange, CompletionFields, read_tool_choice
-from mlxglm.server.choice import Delta, Logprob
-from mlxglm.server.task import Chat, Json
+from mlxglm.server.apis.openai import CompletionAdapter, CompletionFields, read_tool_choice
 
 
 class _TemplateOptions(Fields):
@@ -90,18 +90,19 @@ class _Choice:
         return message | {name: value for name, value in extras.items() if value}
 
 
-class ChatCompletion(CompletionExchange):
+class ChatCompletion(CompletionAdapter):
     def __init__(self, body: Json, model_name: str) -> None:
         fields = _Body.read(body)
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        super().__init__(fields, new_id("chatcmpl-"), model_name, ("chat.completion", "chat.completion.chunk"))
-        self.task = replace(
-            fields.base_task(),
+        self.request = replace(
+            fields.base_request(),
             prompt=fields.chat(),
             tool_choice=read_tool_choice(fields.tool_choice, fields.parallel_tool_calls),
             top_logprobs=fields.top_logprobs if fields.logprobs else None,
         )
+        reply_id = derive_id("chatcmpl-", self.request)
+        super().__init__(fields, reply_id, model_name, ("chat.completion", "chat.completion.chunk"))
         self._choices = [_Choice() for _ in range(fields.n)]
 
     def start(self) -> Events:
@@ -110,8 +111,12 @@ class ChatCompletion(CompletionExchange):
     def add(self, delta: Delta) -> Events:
         choice, reply = self._choices[delta.index], delta.reply
         calls = [
-            {"id": new_id("call_"), "type": "function", "function": {"name": c.name, "arguments": arguments_json(c)}}
-            for c in reply.tool_calls
+            {
+                "id": derive_id("call_", self.request, delta.index, number),
+                "type": "function",
+                "function": {"name": c.name, "arguments": arguments_json(c)},
+            }
+            for number, c in enumerate(reply.tool_calls, len(choice.calls))
         ]
         numbered = [{"index": index, **call} for index, call in enumerate(calls, len(choice.calls))]
         logprobs = [_entry(delta.logprob)] if delta.logprob else []
@@ -135,7 +140,7 @@ class ChatCompletion(CompletionExchange):
             {
                 "index": index,
                 "message": choice.message(),
-                "logprobs": None if self.task.top_logprobs is None else {"content": choice.logprobs},
+                "logprobs": None if self.request.top_logprobs is None else {"content": choice.logprobs},
                 "finish_reason": choice.finish_reason,
             }
             for index, choice in enumerate(self._choices)

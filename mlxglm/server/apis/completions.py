@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from mlxglm.engine.reply import Delta, Logprob
 from mlxglm.errors import RequestError
-from mlxglm.server.apis.exchange import Events, new_id
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Events, derive_id
 from mlxglm.server.apis.fields import Generating, TopLogprobs
-from mlxglm.server.apis.openai import CompletionExchange, CompletionFields
-from mlxglm.server.choice import Delta, Logprob
-from mlxglm.server.task import Json
+from mlxglm.server.apis.openai import CompletionAdapter, CompletionFields
 
 
 class _Body(CompletionFields):
@@ -35,7 +35,7 @@ class _Choice:
     finish_reason: str | None = None
 
 
-class Completion(CompletionExchange):
+class Completion(CompletionAdapter):
     def __init__(self, body: Json, model_name: str) -> None:
         fields = _Body.read(body)
         prompt = fields.one_prompt()
@@ -44,8 +44,8 @@ class Completion(CompletionExchange):
             if not isinstance(prompt, str) or fields.logprobs is not None:
                 raise RequestError("echo works only with a text prompt and without logprobs.", "echo")
             self._echo = prompt
-        super().__init__(fields, new_id("cmpl-"), model_name, ("text_completion", "text_completion"))
-        self.task = replace(fields.base_task(), prompt=prompt, top_logprobs=fields.logprobs)
+        self.request = replace(fields.base_request(), prompt=prompt, top_logprobs=fields.logprobs)
+        super().__init__(fields, derive_id("cmpl-", self.request), model_name, ("text_completion", "text_completion"))
         self._choices = [_Choice([self._echo]) for _ in range(fields.n)]
 
     def start(self) -> Events:
@@ -71,7 +71,7 @@ class Completion(CompletionExchange):
             {
                 "index": index,
                 "text": "".join(choice.text),
-                "logprobs": None if self.task.top_logprobs is None else _columns(choice.logprobs),
+                "logprobs": None if self.request.top_logprobs is None else _columns(choice.logprobs),
                 "finish_reason": choice.finish_reason,
             }
             for index, choice in enumerate(self._choices)

@@ -1,7 +1,7 @@
 """A failure in the shape of each API."""
 
+from mlxglm.server.api_request import Json
 from mlxglm.server.failure import Failure
-from mlxglm.server.task import Json
 
 _SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_SHARED_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mlxglm.errors import RequestError
-from mlxglm.server.task import Json, Task
+from mlxglm.server.api_request import ApiRequest, Json
 
 MAX_CHOICES = 16
 MAX_TOP_LOGPROBS = 20
@@ -87,8 +87,8 @@ class Generating(Fields):
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
 
-    def base_task(self) -> Task:
-        """A task with these fields and no prompt, for an adapter to complete."""
+    def base_request(self) -> ApiRequest:
+        """A request with these fields and no prompt, for an adapter to complete."""
         sampling = {
             "temperature": self.temperature,
             "top_p": self.top_p,
@@ -100,7 +100,7 @@ class Generating(Fields):
             "repetition_penalty": self.repetition_penalty,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
         }
-        return Task(
+        return ApiRequest(
             prompt="",
             stream=self.stream,
             sampling={name: value for name, value in sampling.items() if value is not None},

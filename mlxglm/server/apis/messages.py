@@ -1,12 +1,12 @@
 """Anthropic's Messages: the answer, as content blocks that start, grow and stop."""
 
+from mlxglm.engine.reply import Delta
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Events, arguments_json, derive_id
 from mlxglm.server.apis.errors import anthropic_error
-from mlxglm.server.apis.exchange import Events, arguments_json, new_id
-from mlxglm.server.apis.messages_request import read_task
-from mlxglm.server.choice import Delta
+from mlxglm.server.apis.messages_request import read_request
 from mlxglm.server.failure import Failure
 from mlxglm.server.generation import Usage
-from mlxglm.server.task import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # Clients drop a thinking block without one, and the next prompt then misses the cache.
@@ -14,8 +14,13 @@ _SIGNATURE = "unsigned"  # Clients drop a thinking block without one, and the ne
 
 class Message:
     def __init__(self, body: Json, model_name: str) -> None:
-        self.task = read_task(body)
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
+        self.request = read_request(body)
+        self._head = {
+            "id": derive_id("msg_", self.request),
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+        }
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[Json] = []
         self._open: str | None = None  # the type of the last block, until it stops
@@ -29,7 +34,8 @@ class Message:
         if delta.reply.content:
             yield from self._grow("text", delta.reply.content)
         for call in delta.reply.tool_calls:
-            yield from self._start_block({"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}})
+            call_id = derive_id("toolu_", self.request, len(self._blocks))
+            yield from self._start_block({"type": "tool_use", "id": call_id, "name": call.name, "input": {}})
             self._blocks[-1]["input"] = call.arguments
             yield self._block_delta(type="input_json_delta", partial_json=arguments_json(call))
             yield from self._stop_block()

@@ -1,4 +1,4 @@
-"""An Anthropic Messages request as a task."""
+"""An Anthropic Messages request as an `ApiRequest`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from mlxglm.errors import RequestError
+from mlxglm.server.api_request import ApiRequest, Chat, Json, ToolChoice
 from mlxglm.server.apis.fields import Effort, Fields, Format, Generating, TokenLimit
-from mlxglm.server.task import Chat, Json, Task, ToolChoice
 
 # Claude Code starts its system prompt with a block that differs in every request, and so would defeat the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
@@ -110,7 +110,7 @@ class _Body(Generating):
     output_format: Format = Format()
 
 
-def read_task(body: Json) -> Task:
+def read_request(body: Json) -> ApiRequest:
     fields = _Body.read(body)
     if not fields.messages:
         raise RequestError("messages is empty. Send at least one message.", "messages")
@@ -127,7 +127,7 @@ def read_task(body: Json) -> Task:
         continued=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
     )
     return replace(
-        fields.base_task(),
+        fields.base_request(),
         prompt=chat,
         max_tokens=fields.max_tokens,
         stop=fields.stop_sequences,

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from mlxglm.server.api_request import ApiRequest, Json, ToolChoice
+from mlxglm.server.apis.adapter import Events
 from mlxglm.server.apis.errors import openai_error
-from mlxglm.server.apis.exchange import Events
 from mlxglm.server.apis.fields import MAX_CHOICES, Fields, Format, Generating, TokenLimit
 from mlxglm.server.failure import Failure
 from mlxglm.server.generation import Usage
-from mlxglm.server.task import Json, Task, ToolChoice
 
 
 def _flattened(value: Any) -> Any:
@@ -61,9 +61,9 @@ class CompletionFields(Generating):
     response_format: Annotated[Format, BeforeValidator(_flattened)] = Format()
     stream_options: _StreamOptions = _StreamOptions()
 
-    def base_task(self) -> Task:
+    def base_request(self) -> ApiRequest:
         return replace(
-            super().base_task(),
+            super().base_request(),
             choices=self.n,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=self.stop,
@@ -71,7 +71,7 @@ class CompletionFields(Generating):
         )
 
 
-class CompletionExchange(ABC):
+class CompletionAdapter(ABC):
     """The envelope of both kinds of completion: chunks of choices, then usage, then `[DONE]`."""
 
     def __init__(self, fields: CompletionFields, reply_id: str, model_name: str, objects: tuple[str, str]) -> None:

@@ -1,16 +1,15 @@
 """OpenAI's Responses: the answer, as output items that are added, grow and are done."""
 
 import time
-from itertools import count
 from typing import Any
 
 from mlxglm.chat.parser import ToolCall
-from mlxglm.server.apis.exchange import Events, arguments_json, new_id
-from mlxglm.server.apis.responses_request import read_task
-from mlxglm.server.choice import Delta
+from mlxglm.engine.reply import Delta
+from mlxglm.server.api_request import Json
+from mlxglm.server.apis.adapter import Events, arguments_json, derive_id
+from mlxglm.server.apis.responses_request import read_request
 from mlxglm.server.failure import Failure
 from mlxglm.server.generation import Usage
-from mlxglm.server.task import Json
 
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: Json = {
@@ -34,13 +33,13 @@ _TEXT_ITEMS: dict[str, tuple[str, Json, Json]] = {
 
 class Response:
     def __init__(self, body: Json, model_name: str) -> None:
-        self.task = read_task(body)
+        self.request = read_request(body)
         self._items: list[Json] = []
-        self._sequence = count()
+        self._events_sent = 0
         self._reasoning_tokens = 0
         self._response: Json = {
             **{name: default if body.get(name) is None else body[name] for name, default in _ECHOED.items()},
-            "id": new_id("resp_"),
+            "id": derive_id("resp_", self.request),
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,
@@ -54,7 +53,7 @@ class Response:
 
     def start(self) -> Events:
         yield self._event("created", response=self._response)
-        yield from self.keep_alive()
+        yield self._event("in_progress", response=self._response)
 
     def add(self, delta: Delta) -> Events:
         if delta.reply.reasoning:
@@ -72,7 +71,8 @@ class Response:
             self._reasoning_tokens += 1
 
     def keep_alive(self) -> Events:
-        yield self._event("in_progress", response=self._response)
+        """Repeats the last event's number, so that the numbers depend on the reply's tokens alone."""
+        yield {"type": "response.in_progress", "sequence_number": self._events_sent - 1, "response": self._response}
 
     def end(self, usage: Usage) -> Events:
         yield self._event(self._response["status"], response=self.whole(usage))
@@ -94,7 +94,7 @@ class Response:
     def _grow(self, kind: str, text: str) -> Events:
         if not self._items or self._items[-1]["type"] != kind:
             prefix, item_fields, part_fields = _TEXT_ITEMS[kind]
-            yield from self._add_item({"id": new_id(prefix), "type": kind, **item_fields, "content": []})
+            yield from self._add_item({"id": self._id(prefix), "type": kind, **item_fields, "content": []})
             self._items[-1]["content"].append({**part_fields, "text": ""})
             yield self._part_event("content_part.added", part=self._items[-1]["content"][0])
         part = self._items[-1]["content"][0]
@@ -102,7 +102,7 @@ class Response:
         yield self._part_event(f"{part['type']}.delta", delta=text, logprobs=[])
 
     def _add_call(self, call: ToolCall) -> Events:
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_"), "name": call.name}
+        item = {"id": self._id("fc_"), "type": "function_call", "call_id": self._id("call_"), "name": call.name}
         yield from self._add_item({**item, "arguments": ""})
         arguments = self._items[-1]["arguments"] = arguments_json(call)
         yield self._item_event("function_call_arguments.delta", delta=arguments)
@@ -124,6 +124,9 @@ class Response:
         item["status"] = status
         yield self._item_event("output_item.done", item=item)
 
+    def _id(self, prefix: str) -> str:
+        return derive_id(prefix, self.request, len(self._items))
+
     def _part_event(self, name: str, /, **fields: Any) -> Json:
         return self._item_event(name, content_index=0, **fields)
 
@@ -131,4 +134,5 @@ class Response:
         return self._event(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
+        self._events_sent += 1
+        return {"type": f"response.{name}", "sequence_number": self._events_sent - 1, **fields}

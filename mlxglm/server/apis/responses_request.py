@@ -1,4 +1,4 @@
-"""An OpenAI Responses request as a task. Nothing is stored, so each request carries the whole conversation."""
+"""An OpenAI Responses request as an `ApiRequest`. Nothing is stored, so each request carries the whole conversation."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from mlxglm.errors import RequestError
+from mlxglm.server.api_request import ApiRequest, Chat, Json
 from mlxglm.server.apis.fields import (
     Effort,
     Fields,
@@ -16,7 +17,6 @@ from mlxglm.server.apis.fields import (
     effort_thinks,
 )
 from mlxglm.server.apis.openai import read_tool_choice
-from mlxglm.server.task import Chat, Json, Task
 
 
 def _as_items(value: Any) -> Any:
@@ -92,7 +92,7 @@ class _Body(Generating):
     text: _TextOptions = _TextOptions()
 
 
-def read_task(body: Json) -> Task:
+def read_request(body: Json) -> ApiRequest:
     fields = _Body.read(body)
     if not fields.input:
         raise RequestError("input is empty. Send at least one item.", "input")
@@ -104,7 +104,7 @@ def read_task(body: Json) -> Task:
     functions = [_function(tool, f"tools[{i}]") for i, tool in enumerate(fields.tools)]
     effort = fields.reasoning.effort
     return replace(
-        fields.base_task(),
+        fields.base_request(),
         prompt=Chat(messages, functions, thinking=effort_thinks(effort), effort=effort),
         max_tokens=fields.max_output_tokens,
         tool_choice=read_tool_choice(fields.tool_choice, fields.parallel_tool_calls),

@@ -1,11 +1,10 @@
 """Constraints on a reply: JSON that fits a schema, a forced tool call, and a bound on the reasoning before them."""
 
-import json
 import subprocess
 import sys
-import threading
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from mlxglm.chat.parser import CALL, CALL_END, KEY, THINK_END
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.chat.vocabulary import Vocabulary
-from mlxglm.engine.request import Constraint
+from mlxglm.engine.request import Request
 from mlxglm.errors import RequestError
 
 Mask = NDArray[np.bool_]
@@ -30,34 +29,55 @@ threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.b
 """
 
 
-class JsonCompiler:
-    """Makes `JsonReply` constraints. Safe to share between threads."""
+class Constraint(Protocol):
+    """Limits which token may come next. It sees only final tokens, never drafts, so it needs no rollback."""
 
-    def __init__(self, tokenizer: ChatTokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._lock = threading.Lock()
-        self._trie: LLTokenizer | None = None  # Built on first use: most servers never need it.
+    def allowed(self) -> Mask | None:
+        """One flag for each id that has a token, or None while any may follow."""
 
-    def compile(self, schema: Mapping[str, Any]) -> "JsonReply":
-        """Raises `RequestError` for a schema that cannot be enforced, so call it before the prefill."""
-        with self._lock:
-            if self._trie is None:
-                stops = sorted(self._tokenizer.stop_ids)
-                tokens = TokenizerWrapper(_Tokens(self._tokenizer.vocabulary, stops[0]))
-                self._trie = LLTokenizer(tokens, eos_token=stops)
-        try:
-            # Free whitespace lets a model pad for ever, and each token of indentation costs a sweep of experts.
-            grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(schema),
-                overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            )
-        except ValueError as error:
-            raise RequestError(f"The JSON schema cannot be read: {error}", "response_format") from None
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS or not _survives_trial(grammar):
-            raise RequestError("The JSON schema is too large or too intricate. Simplify it.", "response_format")
-        reply = JsonReply(LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
-        reply.allowed()  # Some faults show only in the first mask.
-        return reply
+    def advance(self, token: int) -> None: ...
+
+
+def build_constraint(request: Request, tokenizer: ChatTokenizer) -> Constraint | None:
+    """A new constraint, in its state before the reply's first token."""
+    grammar, tools = request.grammar, request.reply.tools
+    if grammar.forced_tokens:
+        return ForcedStart([grammar.forced_tokens], tokenizer.size)
+    answer: Constraint | None = None
+    if grammar.call_required or (tools and grammar.schema is not None):
+        answer = call = ForcedStart(call_openings(tokenizer, (tool["name"] for tool in tools)), tokenizer.size)
+    if grammar.schema is not None and not grammar.call_required:
+        reply = compile_schema(grammar.schema, tokenizer).copy()
+        answer = CallOrJson(call, reply) if tools else reply
+    if request.reply.thinking and (answer is not None or grammar.reasoning_budget is not None):
+        return AfterReasoning(tokenizer, answer, grammar.reasoning_budget, calls=bool(tools))
+    return answer
+
+
+@lru_cache(32)
+def compile_schema(schema: str, tokenizer: ChatTokenizer) -> "JsonReply":
+    """Raises `RequestError` for a schema that cannot be enforced. The result is shared: advance only a copy.
+
+    It can take seconds, so the server calls it before it submits a request, and the engine finds the result here.
+    """
+    try:
+        # Free whitespace lets a model pad for ever, and each token of indentation costs a sweep of experts.
+        grammar = LLMatcher.grammar_from_json_schema(
+            schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        )
+    except ValueError as error:
+        raise RequestError(f"The JSON schema cannot be read: {error}", "response_format") from None
+    if len(grammar) > MAX_GRAMMAR_CHARACTERS or not _survives_trial(grammar):
+        raise RequestError("The JSON schema is too large or too intricate. Simplify it.", "response_format")
+    reply = JsonReply(LLMatcher(_trie(tokenizer), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False)))
+    reply.allowed()  # Some faults show only in the first mask.
+    return reply
+
+
+@lru_cache(1)
+def _trie(tokenizer: ChatTokenizer) -> LLTokenizer:
+    stops = sorted(tokenizer.stop_ids)
+    return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer.vocabulary, stops[0])), eos_token=stops)
 
 
 def _survives_trial(grammar: str) -> bool:

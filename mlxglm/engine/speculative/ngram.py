@@ -1,4 +1,4 @@
-"""Guessing that a sequence goes on as it did the last time it ended this way."""
+"""Prompt lookup: proposes the tokens that followed an earlier occurrence of the last n-gram."""
 
 from collections import defaultdict
 
@@ -7,7 +7,7 @@ CANDIDATES = 8
 LONGEST_MATCH = 64
 
 
-class PromptLookup:
+class NgramProposer:
     def __init__(self, tokens: list[int]) -> None:
         """`tokens` is the live list, which only grows."""
         self._tokens = tokens

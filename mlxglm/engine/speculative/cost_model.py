@@ -1,4 +1,4 @@
-"""When a draft is worth its reads. Every verified row brings in experts of its own, so most drafts are not."""
+"""The cost model of speculative decoding. Each verified row reads experts of its own, so most drafts do not pay."""
 
 from collections.abc import Sequence
 
@@ -10,34 +10,34 @@ COMPUTE_PER_ROW = 0.3  # of a pass's compute, added by one more row
 PROBE_GAPS = (8, 16, 32, 64)  # steps between trials of the choice that is losing
 
 
-class Ratio:
-    """A ratio of two sums that forget old terms."""
+class MovingAverage:
+    """A weighted average whose old terms decay."""
 
-    def __init__(self, top: float, bottom: float, memory: float = 0.9) -> None:
-        self._top, self._bottom, self._memory = top, bottom, memory
+    def __init__(self, total: float, weight: float, decay: float = 0.9) -> None:
+        self._total, self._weight, self._decay = total, weight, decay
 
-    def add(self, top: float, bottom: float) -> None:
-        self._top = self._top * self._memory + top
-        self._bottom = self._bottom * self._memory + bottom
+    def add(self, total: float, weight: float) -> None:
+        self._total = self._total * self._decay + total
+        self._weight = self._weight * self._decay + weight
 
     @property
     def value(self) -> float:
-        return self._top / self._bottom if self._bottom else 0.0
+        return self._total / self._weight if self._weight else 0.0
 
 
-class BreakEven:
+class CostModel:
     """What one more row costs now, as a share of a plain step. A draft must be at least that likely."""
 
     def __init__(self) -> None:
-        self._read_share = Ratio(1e-6, 1e-6)
-        self._miss_rate = Ratio(1, 1)
+        self._read_share = MovingAverage(1e-6, 1e-6)
+        self._miss_rate = MovingAverage(1, 1)
 
     def observe(self, counters: Counters, seconds: float) -> None:
         self._read_share.add(min(counters.wait_seconds, seconds), seconds)
         self._miss_rate.add(counters.misses, counters.hits + counters.misses)
 
     def cost(self, draft: int) -> float:
-        """Of the `draft`-th row after the real one."""
+        """The cost of the `draft`-th row after the real one."""
         new_experts = (draft + 1) ** OVERLAP_EXPONENT - draft**OVERLAP_EXPONENT
         # The experts that neighbours share are the ones a cache would have held, so a cache saves nothing here.
         reads = min(1.0, new_experts / max(self._miss_rate.value, 1e-9))
@@ -59,12 +59,12 @@ class BreakEven:
         return best
 
 
-class HeadSwitch:
+class MtpSwitch:
     """For `--mtp auto`: runs the head only while steps with it take fewer seconds a token than steps without."""
 
     def __init__(self) -> None:
-        self._seconds_per_token = {True: Ratio(0, 0), False: Ratio(0, 0, memory=0.7)}
-        self._extra_tokens = Ratio(0.1, 1, memory=0.7)
+        self._seconds_per_token = {True: MovingAverage(0, 0), False: MovingAverage(0, 0, decay=0.7)}
+        self._extra_tokens = MovingAverage(0.1, 1, decay=0.7)
         self._preferred, self._probes, self._until_probe = True, 0, PROBE_GAPS[0]
 
     @property
@@ -72,7 +72,7 @@ class HeadSwitch:
         return self._preferred == (self._until_probe > 0)
 
     def observe(self, seconds: float, sequences: int, tokens: int, *, promising: bool) -> None:
-        """After a step that followed `use_head`. `promising`: a draft was right, but was not yet trusted enough."""
+        """Records a step that followed `use_head`. It is `promising` if a draft was right but was not verified."""
         used_head = self.use_head
         self._seconds_per_token[used_head].add(seconds * sequences, tokens)
         if used_head:

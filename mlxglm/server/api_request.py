@@ -1,5 +1,6 @@
 """The one kind of request that every API is translated into."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +30,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
-class Task:
+class ApiRequest:
     prompt: Chat | str | Sequence[int]  # Text and ids are raw: no template, and no parsing of the reply.
     stream: bool = False
     choices: int = 1
@@ -42,3 +43,4 @@ class Task:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     schema: Json | None = None
     reasoning_budget: int | None = None
+    reply_id: str = field(default_factory=secrets.token_hex)

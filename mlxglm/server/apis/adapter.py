@@ -1,24 +1,24 @@
 """What the server asks of an API's adapter."""
 
+import hashlib
 import json
-import secrets
 from collections.abc import Iterable
 from typing import Protocol
 
 from mlxglm.chat.parser import ToolCall
-from mlxglm.server.choice import Delta
+from mlxglm.engine.reply import Delta
+from mlxglm.server.api_request import ApiRequest, Json
 from mlxglm.server.failure import Failure
 from mlxglm.server.generation import Usage
-from mlxglm.server.task import Json, Task
 
 Events = Iterable[Json | str]
 """The data of server-sent events. Each must be used before the next is taken, since they share state."""
 
 
-class Exchange(Protocol):
-    """One request and its answer. A whole answer is built by the same `start` and `add`, with the events dropped."""
+class Adapter(Protocol):
+    """Translates one request and its answer. An answer that is not streamed uses `start` and `add` too."""
 
-    task: Task
+    request: ApiRequest
 
     def __init__(self, body: Json, model_name: str) -> None:
         """Raises `RequestError`."""
@@ -37,8 +37,9 @@ class Exchange(Protocol):
     def whole(self, usage: Usage) -> Json: ...
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+def derive_id(prefix: str, request: ApiRequest, *place: int) -> str:
+    """The id of a reply, or of the part at `place` in it. Following the same log again gives the same ids."""
+    return prefix + hashlib.sha256(f"{prefix}{request.reply_id}{place}".encode()).hexdigest()[:24]
 
 
 def arguments_json(call: ToolCall) -> str:

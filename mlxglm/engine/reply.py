@@ -1,16 +1,16 @@
-"""One reply in the making: the engine's tokens in, reasoning, content and calls out."""
+"""The reply decoder: tokens in, and reasoning, content and tool calls out. Every front end uses this one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from mlxglm.chat.parser import Reply, ReplyParser
 from mlxglm.chat.stops import StopMatcher
 from mlxglm.chat.tokenizer import ChatTokenizer
-from mlxglm.engine.events import Token
-from mlxglm.server.task import Chat, Task
+from mlxglm.engine.outputs import Token
+from mlxglm.engine.request import ReplyFormat
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+ReplyEnd = Literal["stop", "length", "tool_calls"]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -32,27 +32,22 @@ class Delta:
     index: int
     reply: Reply
     logprob: Logprob | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: ReplyEnd | None = None
     stop_string: str | None = None
 
 
-class Choice:
-    def __init__(self, index: int, task: Task, tokenizer: ChatTokenizer, thinking: bool, tools: Sequence[Any]) -> None:
-        self.tokens = 0
-        self.finish_reason: FinishReason | None = None
-        self._index = index
-        self._vocabulary = tokenizer.vocabulary
-        self._detokenizer = tokenizer.detokenizer()
-        self._stops = StopMatcher(task.stop)
-        self._one_call = not task.tool_choice.parallel
+class ReplyDecoder:
+    def __init__(self, form: ReplyFormat, tokenizer: ChatTokenizer, index: int = 0) -> None:
+        self._index, self._one_call = index, form.one_call
+        self._vocabulary, self._detokenizer = tokenizer.vocabulary, tokenizer.detokenizer()
+        self._stops = StopMatcher(form.stop_strings)
         self._called = False
-        self._parser = ReplyParser(thinking=thinking, tools=tools) if isinstance(task.prompt, Chat) else None
-        if self._parser and isinstance(task.prompt, Chat) and task.prompt.continued:
+        self._parser = ReplyParser(thinking=form.thinking, tools=form.tools) if form.is_chat else None
+        if self._parser and form.continued:
             self._parser.feed(".")  # Stands for the client's own start, so that a leading space is kept.
 
     def feed(self, token: Token) -> Delta:
-        """May finish the choice before the engine does: at a stop string, or at the one call that was allowed."""
-        self.tokens += 1
+        """The delta has a `finish_reason` at a stop string, or after the one call that was allowed."""
         reply = self._until_stop(self._parse(self._detokenizer.feed(token.id)))
         delta = Delta(self._index, reply, self._logprob(token))
         done = self._stops.matched is not None or (self._one_call and self._called)
@@ -73,9 +68,9 @@ class Choice:
 
     def _finished(self, delta: Delta, truncated: bool) -> Delta:
         matched = self._stops.matched
-        self.finish_reason = "length" if truncated and matched is None else "tool_calls" if self._called else "stop"
+        reason: ReplyEnd = "length" if truncated and matched is None else "tool_calls" if self._called else "stop"
         reply = delta.reply + Reply(content=self._stops.finish())
-        return replace(delta, reply=reply, finish_reason=self.finish_reason, stop_string=matched)
+        return replace(delta, reply=reply, finish_reason=reason, stop_string=matched)
 
     def _logprob(self, token: Token) -> Logprob | None:
         if token.logprob is None:

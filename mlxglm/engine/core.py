@@ -1,0 +1,93 @@
+"""The engine's loop body: the scheduler chooses a batch, the runner runs it, and the sequences take the outcomes."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.outputs import Outcome, Stats
+from mlxglm.engine.runner import ModelRunner, Outcomes
+from mlxglm.engine.scheduler import Batch, Scheduler
+from mlxglm.engine.sequence import Sequence
+from mlxglm.errors import MlxglmError, PeerError
+from mlxglm.loading.build import load_model
+from mlxglm.prompt_cache.cache import PromptCache
+from mlxglm.settings import Settings
+from mlxglm.tiles import SPAN_TOKENS
+
+log = logging.getLogger(__name__)
+
+
+class EngineCore:
+    """Loads the model. Use it only on the thread that made it."""
+
+    def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
+        loaded = load_model(location, settings)
+        self.plan, self.cluster = loaded.plan, loaded.cluster
+        self.prompt_cache = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
+        self.runner = ModelRunner(loaded, settings, tokenizer, self.prompt_cache)
+        span = min(SPAN_TOKENS, self.plan.context_length)
+        self.scheduler = Scheduler(settings.batch, span, caches_prompts=self.prompt_cache is not None)
+        self.totals = Stats()  # A read that a batch shared counts once.
+
+    def step(self) -> list[Sequence]:
+        """Runs one layer of a prefill or one decoding step. Returns the finished sequences that it let go of."""
+        if self.cluster and self.cluster.link.failure:
+            raise self.cluster.link.failure
+        released = self.scheduler.remove_finished()
+        for sequence in released:
+            self._optionally(partial(self.runner.release, sequence))
+        while admitted := self.scheduler.admit():
+            self.totals.prompt_tokens += 0 if admitted.progress else admitted.stats.prompt_tokens
+            self._apply(self._attempt(Batch({admitted: 0}, is_prefill=True), self._start)[0])
+        if batch := self.scheduler.schedule():
+            outcomes, seconds = self._attempt(batch, self.runner.run)
+            complete = [sequence for sequence, outcome in outcomes.items() if outcome.computed is not None]
+            self.scheduler.update(batch, seconds, complete)
+            self._apply(outcomes)
+            for sequence in complete if batch.is_prefill else ():
+                self._optionally(partial(self.runner.save, sequence))
+        return released
+
+    def close(self) -> None:
+        if self.prompt_cache:
+            self.prompt_cache.close()
+        if self.cluster:
+            self.cluster.stop()
+
+    def _start(self, batch: Batch) -> Outcomes:
+        return {sequence: self.runner.start(sequence) for sequence in batch.tokens}
+
+    def _attempt(self, batch: Batch, work: Callable[[Batch], Outcomes]) -> tuple[Outcomes, float]:
+        """Returns the outcomes and the seconds taken, and charges the time and the reads to every sequence."""
+        sequences, began, before = list(batch.tokens), time.perf_counter(), self.runner.loaded.model.counters
+        try:
+            outcomes = work(batch)
+        except PeerError:
+            raise
+        except Exception as error:
+            self.scheduler.isolate(batch)
+            outcomes = {sequences[0]: Outcome(error=error)} if len(sequences) == 1 else {}
+        seconds, used = time.perf_counter() - began, self.runner.loaded.model.counters - before
+        cost = Stats(expert_hits=used.hits, expert_misses=used.misses, expert_bytes_read=used.bytes_read)
+        cost.prefill_seconds, cost.decode_seconds = (seconds, 0.0) if batch.is_prefill else (0.0, seconds)
+        for stats in (self.totals, *(sequence.stats for sequence in sequences if not sequence.finished)):
+            stats.add(cost)
+        return outcomes, seconds
+
+    def _apply(self, outcomes: Outcomes) -> None:
+        for sequence, outcome in outcomes.items():
+            if error := outcome.error:
+                if not isinstance(error, MlxglmError):
+                    log.error("Request %d failed.", sequence.id, exc_info=error)
+                error.__traceback__ = None  # Its frames hold the caches of the whole batch.
+            self.totals.add(outcome.stats)
+            sequence.apply(outcome)
+
+    def _optionally(self, save: Callable[[], None]) -> None:
+        try:
+            save()
+        except Exception as error:
+            log.warning("Could not save a prompt: %s", error)

@@ -1,0 +1,177 @@
+"""Runs a batch on the model, and returns an outcome for each sequence."""
+
+import time
+
+import mlx.core as mx
+import numpy as np
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.context import Context, Prefill
+from mlxglm.engine.grammar import build_constraint
+from mlxglm.engine.outputs import Outcome, Progress, Stats
+from mlxglm.engine.sampler import Sampler
+from mlxglm.engine.scheduler import Batch
+from mlxglm.engine.sequence import Sequence
+from mlxglm.engine.speculative.proposer import Proposer
+from mlxglm.errors import ReadError
+from mlxglm.loading.build import Loaded
+from mlxglm.ops.host import to_host
+from mlxglm.prompt_cache.cache import PromptCache
+from mlxglm.settings import Settings
+
+SAVE_SECONDS = 60  # An unfinished prefill is saved this often.
+MIN_PAUSE_TOKENS = 64
+MAX_PENDING_STEPS = 32  # of decoding, before the MTP cache is filled
+
+Outcomes = dict[Sequence, Outcome]
+
+
+class ModelRunner:
+    """It only reads the sequences. If a step raises, no sequence's KV cache has grown."""
+
+    def __init__(
+        self, loaded: Loaded, settings: Settings, tokenizer: ChatTokenizer, prompt_cache: PromptCache | None
+    ) -> None:
+        self.loaded, self._model = loaded, loaded.model
+        self._tokenizer, self._prompt_cache = tokenizer, prompt_cache
+        self._proposer = Proposer(loaded.model, settings)
+        self._contexts: dict[Sequence, Context] = {}
+
+    def start(self, sequence: Sequence) -> Outcome:
+        """Gives the sequence a KV cache, with the longest prefix that the prompt cache has."""
+        model, request = self._model, sequence.request
+        token_count = min(self._tokenizer.size, model.config.vocab)
+        sampler = Sampler(request, token_count, build_constraint(request, self._tokenizer))
+        sampler.replay(token.id for token in sequence.log)
+        context = Context(sequence, model.make_cache(len(sequence.token_ids)), sampler, model.mtp)
+        if self._prompt_cache:
+            context.restored = context.saved = self._prompt_cache.restore(sequence.token_ids, context.cache)
+            context.cache.commit(context.restored)
+        self._contexts[sequence] = context
+        first_start = Stats() if sequence.progress else Stats(cached_tokens=context.restored)
+        return Outcome(Progress(0.0, None, context.restored), context.restored, stats=first_start)
+
+    def run(self, batch: Batch) -> Outcomes:
+        """Runs one layer of a prefill, or a whole decoding step."""
+        contexts = {self._contexts[sequence]: count for sequence, count in batch.tokens.items()}
+        return self._prefill(contexts) if batch.is_prefill else self._decode(list(contexts))
+
+    def save(self, sequence: Sequence) -> None:
+        """Puts the sequence's KV cache in the prompt cache. Call it after each complete pass of a prefill."""
+        context = self._contexts[sequence]
+        self._save(context)
+        if self._prompt_cache:
+            self._prompt_cache.forget_pause(sequence.request.prompt)
+
+    def release(self, sequence: Sequence) -> None:
+        """Frees the sequence's memory, after saving what a retry or the next turn can use."""
+        if (context := self._contexts.pop(sequence, None)) is None:
+            return
+        # A failed read leaves the committed rows sound. After a fault on the GPU, nothing says that they are.
+        is_sound = sequence.finish_reason != "error" or isinstance(sequence.error, ReadError)
+        try:
+            if context.prefill:
+                self._pause(context, keep_in_memory=True)
+            elif context.cache.length > context.saved and is_sound:
+                self._save(context)
+        finally:
+            if context.prefill:
+                context.prefill.sweep.drop(context.prefill.segment)
+            context.cache.tables.clear()
+
+    def _prefill(self, counts: dict[Context, int]) -> Outcomes:
+        self._begin_prefills({context: count for context, count in counts.items() if context.prefill is None})
+        prefills = {context: context.prefill for context in counts if context.prefill}
+        sweep = next(iter(prefills.values())).sweep  # A resumed prefill has a sweep of its own, and they run in turn.
+        prefills = {context: prefill for context, prefill in prefills.items() if prefill.sweep is sweep}
+        try:
+            sweep.step()
+            states = dict(zip(sweep.segments, sweep.finish(), strict=True)) if sweep.done else {}
+        except Exception:
+            for context in prefills:
+                context.prefill = None
+            raise
+        outcomes = {}
+        for context, prefill in prefills.items():
+            progress = prefill.progress(len(context.sequence.token_ids), context.restored)
+            outcomes[context.sequence] = Outcome(progress)
+            if sweep.done:
+                outcomes[context.sequence] = self._end_prefill(context, states[prefill.segment], progress)
+            elif time.monotonic() + prefill.seconds_per_layer >= prefill.saved_at + SAVE_SECONDS:
+                prefill.saved_at = time.monotonic()
+                self._pause(context, keep_in_memory=False)
+        return outcomes
+
+    def _begin_prefills(self, counts: dict[Context, int]) -> None:
+        feeds = {}
+        for context, count in counts.items():
+            tokens, cache = context.sequence.token_ids, context.cache
+            if self._prompt_cache and (sweep := self._prompt_cache.resume(tokens, cache, self._model.stack)):
+                cache.commit(sweep.segments[0].start)
+                context.prefill = Prefill(sweep, sweep.segments[0], sweep.layers_done)
+            else:
+                feeds[context] = cache, tokens[cache.length : cache.length + count]
+        if feeds:
+            sweep = self._model.begin(list(feeds.values()))
+            for context, segment in zip(feeds, sweep.segments, strict=True):
+                context.prefill = Prefill(sweep, segment, 0)
+
+    def _end_prefill(self, context: Context, states: mx.array, progress: Progress) -> Outcome:
+        """Commits a span. The last span of a prompt also gives the first token."""
+        context.prefill, tokens = None, []
+        try:
+            if context.cache.length + states.shape[0] == len(context.sequence.token_ids):
+                tokens = context.sampler.verify(to_host(self._model.head(states[-1:])), [])
+            context.commit(states)
+        except Exception as error:
+            return Outcome(error=error)
+        return Outcome(progress, context.cache.length, tokens)
+
+    def _decode(self, contexts: list[Context]) -> Outcomes:
+        """One pass verifies every sequence's last token and drafts, and reads each expert once."""
+        model, began = self._model, time.perf_counter()
+        for context in contexts:
+            if len(context.pending_states) >= MAX_PENDING_STEPS:
+                context.fill_mtp_cache()
+        drafts = dict(zip(contexts, self._proposer.propose(contexts), strict=True))
+        verifying, before = time.perf_counter(), model.counters
+        sweep = model.begin([(c.cache, [c.sequence.token_ids[-1], *draft.tokens]) for c, draft in drafts.items()])
+        segments = dict(zip(contexts, sweep.segments, strict=True))
+        while not sweep.done:
+            for context in [context for context in segments if context.sequence.finished]:
+                sweep.drop(segments.pop(context))
+            if not segments:
+                return {}
+            sweep.step()
+        states = sweep.finish()
+        logits = to_host(model.head(mx.concatenate(states) if len(states) > 1 else states[0]))
+        self._proposer.cost_model.observe(model.counters - before, time.perf_counter() - verifying)
+
+        outcomes, results = {}, []
+        for context, own in zip(segments, states, strict=True):
+            (rows, logits), draft = np.split(logits, [own.shape[0]]), drafts[context]
+            try:
+                tokens = context.sampler.verify(rows, draft.tokens)
+                context.commit(own[: len(tokens)])
+            except Exception as error:
+                outcomes[context.sequence] = Outcome(error=error)
+                continue
+            stats = Stats(drafted=len(draft.tokens), accepted=len(tokens) - 1)
+            outcomes[context.sequence] = Outcome(None, context.cache.length, tokens, stats)
+            results.append((draft, [token.id for token in tokens]))
+        self._proposer.observe(results, time.perf_counter() - began)
+        return outcomes
+
+    def _save(self, context: Context) -> None:
+        context.fill_mtp_cache()
+        sequence = context.sequence
+        if self._prompt_cache:
+            rows = min(context.cache.length, len(sequence.token_ids) - 1)  # Drafts may have run past a stop string.
+            self._prompt_cache.save(sequence.token_ids, context.cache, rows, pin=sequence.request.pin)
+        context.saved = context.cache.length
+
+    def _pause(self, context: Context, *, keep_in_memory: bool) -> None:
+        prefill = context.prefill
+        if self._prompt_cache and prefill and prefill.sweep.layers_done and prefill.segment.count >= MIN_PAUSE_TOKENS:
+            tokens = context.sequence.token_ids
+            self._prompt_cache.pause(tokens, prefill.sweep, prefill.segment, keep_in_memory=keep_in_memory)

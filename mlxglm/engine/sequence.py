@@ -1,0 +1,113 @@
+"""The state of one request."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+from mlxglm.chat.tokenizer import ChatTokenizer
+from mlxglm.engine.outputs import Outcome, Progress, Stats, Token
+from mlxglm.engine.reply import ReplyDecoder
+from mlxglm.engine.request import Request
+
+log = logging.getLogger(__name__)
+
+State = Literal["queued", "prefill", "decode", "finished"]
+FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+class Sequence:
+    """A request, its state, and an append-only log of the reply's tokens.
+
+    Any thread may read it or finish it. The rest is called on the engine's thread. A reader that sees the state
+    "finished" and then reads the log has the whole reply.
+    """
+
+    def __init__(self, id: int, request: Request, context_length: int, tokenizer: ChatTokenizer) -> None:
+        room = context_length - len(request.prompt)
+        if request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
+        self.id, self.request = id, request
+        self.state: State = "queued"
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
+        self.log: list[Token] = []  # without a stop token
+        self.token_ids = list(request.prompt)  # then every sampled token, a stop token included
+        self.computed = 0  # of those, how many are in the KV cache
+        self.progress: Progress | None = None
+        self.stats = Stats(prompt_tokens=len(request.prompt))
+        self.watchers: list[Callable[[], None]] = []  # called after each change, on the thread that made it
+        self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        ends_on_text = request.reply.stop_strings or request.reply.one_call
+        self._decoder = ReplyDecoder(request.reply, tokenizer) if ends_on_text else None
+        self._lock = threading.Lock()
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self._max_tokens - len(self.log)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The speed of decoding. The prefill gives the first token, so that one does not count."""
+        seconds = self.stats.decode_seconds
+        return max(0, len(self.token_ids) - self.stats.prompt_tokens - 1) / seconds if seconds else 0.0
+
+    def enter(self, state: Literal["queued", "prefill"]) -> None:
+        with self._lock:
+            if not self.finished:
+                self.state = state
+
+    def apply(self, outcome: Outcome) -> None:
+        """Appends the outcome's tokens, up to the one that ends the reply."""
+        with self._lock:
+            if self.finished:
+                return
+            self.stats.add(outcome.stats)
+            self.progress = outcome.progress or self.progress
+            if outcome.computed is not None:
+                self.computed = outcome.computed
+            reason: FinishReason | None = "error" if outcome.error else None
+            for token in outcome.tokens:
+                reason = reason or self._append(token)
+            if reason:
+                self._finish(reason, outcome.error)
+        self._notify()
+
+    def cancel(self, cause: Exception | None = None) -> None:
+        """The engine drops it before the next layer, and saves its work. Followers are told the `cause`."""
+        with self._lock:
+            if self.finished:
+                return
+            self._finish("cancelled", cause)
+        self._notify()
+
+    def _append(self, token: Token) -> FinishReason | None:
+        self.state = "decode"
+        self.token_ids.append(token.id)
+        if not self.room:
+            return "length"
+        if token.id in self.request.stop_ids:
+            return "stop"
+        self.log.append(token)
+        self.stats.generated_tokens += 1
+        if self._decoder and self._decoder.feed(token).finish_reason:
+            return "stop"
+        return None if self.room else "length"
+
+    def _finish(self, reason: FinishReason, error: Exception | None) -> None:
+        self.finish_reason, self.error = reason, error
+        self.state = "finished"
+
+    def _notify(self) -> None:
+        for watcher in list(self.watchers):
+            try:
+                watcher()
+            except Exception:
+                log.exception("A watcher of request %d failed.", self.id)

@@ -1,0 +1,1 @@
+"""Speculative decoding, with drafts from the MTP head or from n-gram lookup."""
