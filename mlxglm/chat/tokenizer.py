@@ -14,6 +14,8 @@ from mlxglm.formats.chat_data import ChatData, folder_chat_data, read_source
 
 _GLM_5_2_TEMPLATE_SHA256 = "172dc74a35e1752df75ecfb2b2cf9326d2852bb1379868ebeec9571654489679"
 _STOP_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>")
+# GLM-5.3's template takes any word but "low" and "high" for its highest effort.
+_NEAREST_EFFORTS = {"none": "low", "minimal": "low", "medium": "high"}
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class ChatTokenizer:
         """
         if self.always_thinks and not enable_thinking and (enable_thinking is False or reasoning_effort is None):
             reasoning_effort = "low"
+        elif self.always_thinks and reasoning_effort:
+            reasoning_effort = _NEAREST_EFFORTS.get(reasoning_effort, reasoning_effort)
         options = Options(bool(enable_thinking), reasoning_effort, clear_thinking, add_generation_prompt)
         pieces = list(self._render_pieces(normalize_messages(messages), normalize_tools(tools), options))
         # With a generation prompt the last words are the template's, and some templates cannot turn thinking off.
@@ -105,6 +109,6 @@ def _read_chat_data(model: str | Path, *, with_template: bool) -> ChatData:
     from mlxglm.formats import opening  # Only now, since they bring NumPy.
     from mlxglm.hub import locate
 
-    if locate.is_hub_id(str(model)) and locate.split_model(str(model))[1]:
+    if locate.is_hub_id(str(model)):
         path = locate.locate(str(model))
     return opening.read_chat_data(opening.location_of(path), with_template=with_template)

@@ -34,7 +34,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page. Sampling flags set the defaults for requests."""
     options = ServerOptions(
-        model_name=Path(model).resolve().name if model != "demo" and Path(model).is_dir() else model,
+        model_name=_name_of(model),
         host=host,
         port=port,
         api_key=api_key,
@@ -47,3 +47,11 @@ def serve(
     from mlxglm.server import run
 
     run.serve(launch.load, launch.tokenizer, options)
+
+
+def _name_of(model: str) -> str:
+    """Clients see this, so it leaves out where the files are."""
+    from mlxglm.formats.gguf.builds import build_stem
+
+    path = Path(model).expanduser()
+    return model if model == "demo" or not path.exists() else path.resolve().name if path.is_dir() else build_stem(path)

@@ -26,5 +26,6 @@ def verify(
     )
     mtp = "int4, so almost no draft is accepted" if checkpoint.mtp_is_broken else "present"
     typer.echo(f"MTP layer: {mtp if checkpoint.has_mtp else 'absent'}")
-    typer.echo(f"Indexer: {'present' if checkpoint.has_indexer else 'absent; see `mlxglm download --indexer`'}")
+    absent = "absent" if location.is_file() else "absent; see `mlxglm download --indexer`"
+    typer.echo(f"Indexer: {'present' if checkpoint.has_indexer else absent}")
     typer.echo(f"Hashes: all {hashed} files match" if hashes else "Hashes: not checked; --hashes reads every byte")

@@ -65,6 +65,8 @@ def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) 
         encoding = _affine(rows, cols, weights, scales, biases)
     elif (kind := KINDS.get(weights.dtype)) and _fills(kind, weights, rows, cols):
         encoding = Encoding(kind)
+    elif kind:
+        encoding = f"the shape {list(weights.shape)} in {kind}"
     elif weights.dtype == "F8_E4M3":
         raise CheckpointError(
             f"{weights.extent.path} holds FP8 weights, which do not stream. Run `mlxglm convert` on a local copy "

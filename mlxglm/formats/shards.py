@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 from mlxglm.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-FETCH_AGAIN = "Copy the file again, or run `mlxglm download REPO --to FOLDER`, which fetches only what is wrong."
+FETCH_AGAIN = (
+    "Copy the file again, or run `mlxglm download REPO[:BUILD] --to FOLDER`, which fetches only what is wrong."
+)
 # The metadata of the shards that mlxglm writes.
 VERSION_KEY, VERSION = "mlxglm.format", "1"
 DIGEST_KEY = "mlxglm.sha256"  # of every byte after the header

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 
 INDEX_NAME = "model.safetensors.index.json"
 OVERLAY_NAME = "out-idx-00000.safetensors"
+_NUMBER = re.compile(r"\d{5}")
 
 Index = Mapping[str, str]  # a tensor's name -> its file's
 
@@ -46,8 +49,14 @@ def is_stray(path: Path, listed: Collection[str]) -> bool:
     return bool(listed) and path.name not in listed and path.name != OVERLAY_NAME
 
 
+def _is_unlisted_family(path: Path, listed: Collection[str]) -> bool:
+    """Whether it is a container's MTP or indexer shard, and the index names none of its kind."""
+    family = re.fullmatch(r"(out-(?:mtp|idx)-)\d{5}\.safetensors", path.name)
+    return family is not None and not any(name.startswith(family[1]) for name in listed)
+
+
 def without_strays(config: Config, paths: Sequence[Path], index: Index, read: Callable[[Path], Shard]) -> list[Shard]:
-    """The shards that the index names, and others that add a whole MTP layer or indexer. A warning names the rest.
+    """The shards that the index names, and others that complete the model. A warning names the rest.
 
     A stray that clashes with nothing stays in the list without its tensors. It has always counted in the checkpoint's
     identity, which is what finds a saved prompt.
@@ -57,12 +66,15 @@ def without_strays(config: Config, paths: Sequence[Path], index: Index, read: Ca
     if not listed:
         return list(own.values())
     for path in (path for path in paths if path not in own):
-        with suppress(CheckpointError):
+        try:
             strays[path] = read(path)
+        except CheckpointError:
+            if _is_unlisted_family(path, listed):
+                raise
     own = {path: _without_copies(shard, index, own) for path, shard in own.items()}
     taken = {name for shard in own.values() for name in shard.tensors}
     harmless = [shard for shard in strays.values() if taken.isdisjoint(shard.tensors)]
-    own |= {shard.path: shard for shard in _additions(config, taken, harmless)}
+    own |= {shard.path: shard for shard in _additions(config, taken, harmless, listed)}
     if ignored := [path.name for path in paths if path not in own]:
         _warn(paths[0].parent, tuple(ignored))
     kept = {shard.path: replace(shard, tensors={}) for shard in harmless} | own
@@ -76,15 +88,16 @@ def _without_copies(shard: Shard, index: Index, shards: Mapping[Path, Shard]) ->
     return replace(shard, tensors={n: t for n, t in shard.tensors.items() if n not in copies}) if copies else shard
 
 
-def _additions(c: Config, taken: set[str], candidates: Sequence[Shard]) -> list[Shard]:
+def _additions(c: Config, taken: set[str], candidates: Sequence[Shard], listed: Collection[str]) -> list[Shard]:
+    """A whole MTP layer, a whole indexer, and shards of the trunk that are numbered like those in the index."""
     mtp_prefixes = names.layer_prefix(c.layers), names.OMLX_MTP
     optional = [s for s in candidates if all(n.startswith(mtp_prefixes) or ".indexer." in n for n in s.tensors)]
-    offered = [name for shard in optional for name in shard.tensors]
-    if len(set(offered)) < len(offered):
-        return []
-    present = {names.from_omlx(c, name) for name in (*taken, *offered)}
+    offered = Counter(name for shard in optional for name in shard.tensors)
+    present = {names.from_omlx(c, name) for name in (*taken, *(name for name, n in offered.items() if n == 1))}
     whole_mtp, whole_indexer = names.is_whole_mtp(c, present), present >= names.indexer_shapes(c).keys()
-    return [
+    series = {_NUMBER.sub("", name, count=1) for name in listed}
+    trunk = [s for s in candidates if s not in optional and _NUMBER.sub("", s.path.name, count=1) in series]
+    return trunk + [
         shard
         for shard in optional
         if shard.tensors and all(whole_mtp if n.startswith(mtp_prefixes) else whole_indexer for n in shard.tensors)

@@ -16,7 +16,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_url, hf_raise_for_s
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff, httpx  # type: ignore[attr-defined]
 
 from mlxglm.errors import DownloadError
-from mlxglm.formats.gguf.builds import is_gguf, match_builds, name_builds, part_paths
+from mlxglm.formats.gguf.builds import is_gguf, is_weights, match_builds, name_builds, part_paths
 from mlxglm.hub.locate import BUILD_DEPTH
 from mlxglm.hub.manifest import DIGEST, FILE_NAME, File
 from mlxglm.sizes import format_size
@@ -154,10 +154,10 @@ def list_repo(repo_id: str, revision: str | None = None) -> Repo:
             digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
             if entry.size is None or digest is None or not DIGEST.fullmatch(digest):
                 raise _not_the_hub(repo_id)
-            if depth:
-                ggufs[PurePosixPath(entry.rfilename)] = File(name, entry.size, digest)
-            else:
+            if not depth:
                 files[name] = File(name, entry.size, digest)
+            elif is_weights(path := PurePosixPath(entry.rfilename)):
+                ggufs[path] = File(name, entry.size, digest)
     if info.sha is None or not DIGEST.fullmatch(info.sha):
         raise _not_the_hub(repo_id)
     return Repo(repo_id, info.sha, dict(sorted(files.items())), ggufs)

@@ -76,6 +76,8 @@ def _for_folder(repo_id: str, to: Path | None, revision: str | None) -> tuple[Re
 
 def _for_build(repo_id: str, wanted: str, to: Path | None, revision: str | None) -> tuple[Repo, Path]:
     here = _builds_in(to, repo_id) if to else locate.downloaded_builds(repo_id)
+    if to and (named := locate.snapshot_of(to)):
+        revision = revision or named.name
     # A piece of a name may pick out one build here and several on the Hub, so only the Hub can say what it means.
     name = next((name for name in here if name.lower() == wanted.lower()), None)
     latest = None if name else list_repo(repo_id, revision).choose_build(wanted)

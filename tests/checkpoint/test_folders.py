@@ -1,6 +1,7 @@
 """Folders as people have them: oMLX's layout, stray weights, and a pruned trunk."""
 
 import json
+import os
 import re
 import shutil
 
@@ -145,3 +146,18 @@ def test_a_pruned_trunk_runs_with_an_mtp_layer_that_has_all_its_experts(folder):
     with engine_of(folder, num_draft_tokens=0) as engine:
         assert generate(engine, case_request("identity", max_tokens=20)).ids == drafted.ids
     assert drafted.stats.accepted > 0
+
+
+def test_an_index_of_the_trunk_does_not_hide_a_cut_mtp_shard(folder):
+    write_index(folder, "out-0*")
+    os.truncate(folder / "out-mtp-00000.safetensors", 100_000)
+    for check in (open_checkpoint, lambda folder: run("verify", folder)):
+        with pytest.raises(CheckpointError, match=r"out-mtp-00000\.safetensors has 100,000 bytes"):
+            check(folder)
+
+
+def test_a_shard_that_the_index_forgot_is_used_and_a_copy_costs_only_its_own_family(folder):
+    write_index(folder, "out-0000[012]")
+    shutil.copy(folder / "out-mtp-00000.safetensors", folder / "out-mtp-00000 copy.safetensors")
+    checkpoint = open_checkpoint(folder)
+    assert (checkpoint.has_mtp, checkpoint.has_indexer) == (False, True)

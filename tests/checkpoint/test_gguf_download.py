@@ -175,3 +175,24 @@ def test_fit_plans_a_remote_build_from_its_headers(hub):
     assert measure_footprint(remote_checkpoint(SPLIT)) == measure_footprint(open_checkpoint(MINI))
     assert not fetched(hub)
     assert "FITS" in mlxglm("fit", SINGLE, "--ssd-gbps", 5).stdout
+
+
+def test_a_piece_of_a_folders_name_never_finds_another_build(hub, files, tmp_path):
+    renamed = {name.replace("/mini", "/mini-UD-Q2_K_XL"): data for name, data in files.items() if "XL/" in name}
+    hub.publish(REPO, tmp_path, extra=renamed | {"imatrix_unsloth.gguf": b"GGUF"})
+    download(f"{REPO}:UD-Q2_K_XL")
+    with pytest.raises(CheckpointError, match="has not been downloaded"):
+        locate(f"{REPO}:Q2_K")
+    with pytest.raises(DownloadError) as listing:
+        download(REPO)
+    assert "imatrix" not in str(listing.value)
+    assert ChatTokenizer(REPO).size == 2048
+
+
+def test_a_snapshot_is_repaired_at_its_own_revision(hub, files, tmp_path):
+    first = download(SPLIT)
+    next(first.parent.glob(".mlxglm-download*")).unlink()
+    first.with_name(PARTS[2].name).unlink()
+    hub.publish(REPO, tmp_path, extra=files)
+    assert download(f"{REPO}:{PART}", first.parent) == first
+    assert first.with_name(PARTS[2].name).exists()

@@ -46,6 +46,7 @@ def effort_of(tokenizer, path, fields, **options):
         (CHAT, {"reasoning_effort": "medium"}, "High", "High"),
         (CHAT, {"reasoning_effort": "xhigh"}, "Max", "Max"),
         (CHAT, {"chat_template_kwargs": {"reasoning_effort": "high"}}, None, "High"),
+        (CHAT, {"chat_template_kwargs": {"reasoning_effort": "none"}}, None, "Low"),
         (RESPONSES, {"reasoning": {"effort": "none"}}, None, "Low"),
         (RESPONSES, {"reasoning": {"effort": "low"}}, "High", "Low"),
         (MESSAGES, {"thinking": {"type": "disabled"}}, None, "Low"),

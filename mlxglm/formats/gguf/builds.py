@@ -30,30 +30,43 @@ def name_builds(paths: Iterable[P]) -> dict[str, P]:
     """Each build's first part, from paths relative to a repository. A build alone in a folder goes by its name."""
     firsts = sorted({part_paths(path)[0] for path in paths})
     neighbours = Counter(first.parent for first in firsts)
-    stems = {first: first.with_name(_NAME.sub(r"\g<stem>", first.name) or first.name) for first in firsts}
+    stems = {first: first.with_name(build_stem(first)) for first in firsts}
     names = {f: f.parent if f.parent.name and neighbours[f.parent] == 1 else stems[f] for f in firsts}
     uses = Counter(names.values())
     return {(name if uses[name] == 1 else first).as_posix(): first for first, name in names.items()}
 
 
 def match_builds(builds: Mapping[str, PurePath], wanted: str) -> list[str]:
-    """The build of that name, or else those with `wanted` in the name of a file. Letter case does not matter."""
+    """The build of that name, or else those with `wanted` in the name of a file. Letter case does not matter.
+
+    A build that goes by its folder's name matches only through a single file, or `Q2_K` would find `UD-Q2_K_XL`.
+    """
     wanted = wanted.lower().strip("/")
-    return [name for name in builds if name.lower() == wanted] or [
-        name
-        for name, first in builds.items()
-        if any(wanted in part.name.lower() or wanted == part.as_posix().lower() for part in part_paths(first))
-    ]
+
+    def has_piece(name: str, first: PurePath) -> bool:
+        files = sum(wanted in part.name.lower() or wanted == part.as_posix().lower() for part in part_paths(first))
+        return files == 1 or (files > 1 and PurePath(name).name != first.parent.name)
+
+    return [name for name in builds if name.lower() == wanted] or [n for n, f in builds.items() if has_piece(n, f)]
+
+
+def is_weights(path: PurePath) -> bool:
+    """Repositories keep importance matrices in GGUF too, and macOS leaves a `._NAME` beside files on some volumes."""
+    return is_gguf(path) and not path.name.lower().startswith((".", "imatrix")) and ".imatrix." not in path.name.lower()
 
 
 def gguf_files(folder: Path) -> list[Path]:
-    # macOS leaves a `._NAME` beside each file on exFAT and network volumes.
-    return sorted(path for path in folder.glob("*.*") if is_gguf(path) and path.name[0] != "." and not path.is_dir())
+    return sorted(path for path in folder.glob("*.*") if is_weights(path) and not path.is_dir())
+
+
+def build_stem(path: PurePath) -> str:
+    """A part's name without its numbers and its suffix."""
+    return _NAME.sub(r"\g<stem>", path.name) or path.name
 
 
 def only_build(folder: Path) -> Path | None:
-    """The first part of the one build in `folder`, or else in the folders that it holds."""
-    files = gguf_files(folder) or [path for inner in sorted(folder.glob("[!.]*/")) for path in gguf_files(inner)]
+    """The first part of the one build in `folder` and the folders that it holds."""
+    files = [path for inner in (folder, *sorted(folder.glob("[!.]*/"))) for path in gguf_files(inner)]
     builds = {part_paths(path)[0]: path for path in reversed(files)}
     if len(builds) > 1:
         examples = "".join(f"\n  {path}" for path in sorted(builds.values()))
