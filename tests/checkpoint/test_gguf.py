@@ -179,7 +179,7 @@ def test_a_renamed_part_is_refused(tmp_path, part):
         ({"glm-dsa.expert_gating_func": 1}, {}, "glm-dsa.expert_gating_func is 1"),
         ({"glm-dsa.rope.scaling.type": "yarn"}, {}, "unscaled RoPE"),
         ({}, {"blk.3.ffn_up_exps.weight": (Type.IQ1_S, (32, 256, 256), b"")}, "type IQ1_S, which"),
-        ({}, {"blk.3.ffn_up_exps.weight": (Type.Q8_0, (32, 512, 128), b"")}, "unknown encoding"),
+        ({}, {"blk.3.ffn_up_exps.weight": (Type.Q8_0, (32, 512, 128), b"")}, r"has the shape \[32, 512, 128\] in Q8_0"),
         ({}, {"blk.2.attn_q_a.weight": None}, "lacks the tensor blk.2.attn_q_a.weight"),
         ({}, {f"blk.2.ffn_{m}_exps.weight": None for m in ("gate", "up", "down")}, "tensor blk.2.ffn_gate_exps.weight"),
     ],
