@@ -36,7 +36,7 @@ POPULARITY = 1 / np.arange(1, 257) ** 1.1  # gives about the real hit rate at th
 def main() -> None:
     ops, tally, random = MetalOps(), Counter(), np.random.default_rng(0)
     loaded = load_model(parser_for(__doc__, "slice").parse_args().slice, Settings(mtp="off", expert_slots=0), ops)
-    model, layouts = loaded.model, loaded.checkpoint.expert_layouts[1]
+    model, layouts = loaded.model, loaded.sources.checkpoint.expert_layouts[1]
     with mock.patch.object(stores, "allocate_slots", lambda count, nbytes: allocate_slots(1, nbytes) * count):
         store = stores.ExpertStore(model.config, dict.fromkeys(range(LAYERS), layouts), loaded.reader, ops, SLOTS, 32)
     layer, router = model.stack.layers[1], model.stack.layers[1].router

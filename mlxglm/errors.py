@@ -38,5 +38,24 @@ class ReadError(MlxglmError):
     """Weights could not be read while a request was running."""
 
 
+class FileChangedError(ReadError):
+    """A file of the checkpoint is no longer the one that was loaded."""
+
+    def __init__(self, path: str, was_read: bool = True) -> None:
+        super().__init__(f"{path} changed after the model was loaded. Load the model again.")
+        self.path = path
+        self.was_read = was_read  # since the last check, so that what was computed meanwhile may be wrong
+
+
+class NonFiniteError(CheckpointError):
+    """The model computed NaN or infinity."""
+
+    def __init__(self, what: str = "output") -> None:
+        super().__init__(
+            f"The model's {what} is not finite, which means that its weights are damaged. "
+            "Run `mlxglm verify MODEL --hashes` to find the file."
+        )
+
+
 class PeerError(MlxglmError):
     """Another Mac died, fell silent or holds another checkpoint. The process cannot go on."""

@@ -15,7 +15,7 @@ CHOICES = {
     "kv_dtype": ("float16", "float32"),
     "backend": ("auto", "metal", "cpu", "reference"),
     "attention": ("auto", "dense"),
-    "prompt_cache": ("disk", "memory", "off"),
+    "prompt_cache": ("disk", "memory", "unfinished", "off"),
 }
 _RANGES = {
     "memory_budget": (1, 1 << 50),
@@ -45,7 +45,7 @@ class Settings:
     attention: str = "auto"
     mirrors: tuple[Path, ...] = ()
     macs: int = 1  # that share the experts
-    prompt_cache: str = "off"
+    prompt_cache: str = "off"  # "unfinished" saves only prefills that have not ended, on disk
     cache_dir: Path | None = None
     cache_size: int = 32 * GIB
     max_queue: int = 64

@@ -1,6 +1,7 @@
 """`mlxglm chat`."""
 
 import logging
+import sys
 from dataclasses import replace
 from typing import Annotated
 
@@ -25,7 +26,8 @@ def chat(
     from mlxglm.cli.conversation import converse
 
     think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values | caching, chat_template)
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)  # type: ignore[union-attr]
     with launch.load() as engine:
-        logging.getLogger("mlxglm").setLevel(logging.WARNING)  # The cache's notes would interrupt the conversation.
+        logging.getLogger("mlxglm.prompt_cache").setLevel(logging.WARNING)  # Its notes would interrupt the chat.
         chosen = replace(engine.sampling, **sampling)
         converse(engine, launch.tokenizer, sampling=chosen, thinking=think, max_tokens=max_tokens, system=system)

@@ -11,12 +11,13 @@ from mlxglm.cli import flags
 from mlxglm.cli.launch import find_model
 
 
-@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags)
+@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
 def generate(
     model: flags.Model,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="The user's message; - reads it from stdin.")],
     sampling: flags.Values,
     values: flags.Values,
+    caching: flags.Values,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")] = False,
     as_json: flags.Json = False,
     max_tokens: flags.MaxTokens = None,
@@ -29,7 +30,8 @@ def generate(
     from mlxglm.cli.transcript import PlainTranscript
     from mlxglm.engine.request import ReplyFormat, Request
 
-    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values, chat_template)
+    caching["prompt_cache"] = "unfinished" if caching["prompt_cache"] == "disk" else "off"
+    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values | caching, chat_template)
     tokenizer, reply, transcript = launch.tokenizer, Reply(), PlainTranscript()
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
     if raw:

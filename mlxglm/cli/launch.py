@@ -13,6 +13,7 @@ from mlxglm.cli.flags import Values
 from mlxglm.errors import SettingsError
 from mlxglm.settings import Settings
 from mlxglm.sizes import format_size
+from mlxglm.system.signals import exit_on_stop_signals
 
 if TYPE_CHECKING:
     from mlxglm.chat import ChatTokenizer
@@ -36,6 +37,7 @@ class Launch(NamedTuple):
             "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.location == DEMO_FOLDER else self.location
         )
         engine = Engine(*self)
+        exit_on_stop_signals()
         plan = engine.plan
         log.info(
             "Loaded on the %s back end: %s planned, %s expert slots, a context of %s, MTP %s.",

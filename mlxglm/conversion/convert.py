@@ -1,8 +1,9 @@
 """The official FP8 or BF16 checkpoint as a container: one shard at a time, in bounded memory, resumable."""
 
 import hashlib
+import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,14 +15,17 @@ from mlxglm.formats.checkpoint import shard_fingerprint
 from mlxglm.formats.config import Config
 from mlxglm.formats.opening import holds_gguf, read_config
 from mlxglm.formats.safetensors_folder import merge_tensors
-from mlxglm.formats.shards import SOURCE_KEY, Extent, Tensor, read_extent, read_shard, shard_paths
+from mlxglm.formats.shards import INPUTS_KEY, SOURCE_KEY, Extent, Shard, Tensor, read_extent, read_shard, shard_paths
 from mlxglm.formats.strays import read_shards
+from mlxglm.hub.hashes import HASHING_THREADS, WHOLE, hash_file
+from mlxglm.hub.integrity import find_wrong_files, refuse
 from mlxglm.system.files import replacing, require_space, size_of, writing_in
 from mlxglm.system.transfer import ShowProgress, Transfer, quiet
 
 GROUPS = {"g64": 64, "row": None}
 # config.json is written last of all, so that an unfinished folder cannot be taken for a model without MTP.
 SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "config.json")
+_FOREIGN = "is not from this source and encoding. Choose an empty folder."
 
 
 def convert(source: Path, out: Path, encoding: Literal["g64", "row"] = "g64", progress: ShowProgress = quiet) -> None:
@@ -40,21 +44,24 @@ def convert(source: Path, out: Path, encoding: Literal["g64", "row"] = "g64", pr
     stamp = f"{hashlib.sha256(b''.join(map(shard_fingerprint, shards))).hexdigest()[:32]} as {encoding}"
 
     with writing_in(out):
-        finished = _finished_shards(out, stamp)
-        if not finished:
+        existing = _existing_shards(out, encoding)
+        if not existing:
             _refuse_to_replace(out, side_files)
+        hashes = _hash_sources(source, shards, progress)
+        inputs = {name: _inputs_digest(recipes, hashes) for name, recipes in plan.items()}
+        _refuse_other_source(existing, stamp, inputs)
+        finished = {s.path.name for s in existing if _is_current(s, plan.get(s.path.name, []), stamp, inputs)}
         wanted = {name: recipes for name, recipes in plan.items() if name not in finished}
         for name in wanted:
+            (out / name).unlink(missing_ok=True)
             (out / f".{name}.tmp").unlink(missing_ok=True)  # left by a run that was killed
         total, remainder = (sum(map(output_bytes, part.values())) for part in (plan, wanted))
         require_space(out, remainder, "choose a folder on another volume")
         transfer = Transfer("Converting", total, progress, done=total - remainder)
         for name, recipes in wanted.items():
-            write_shard(out / name, recipes, stamp, read_extent, transfer)
+            write_shard(out / name, recipes, {SOURCE_KEY: stamp, INPUTS_KEY: inputs[name]}, read_extent, transfer)
         for name, data in side_files.items():
-            if not (out / name).exists():
-                with replacing(out / name) as file:
-                    file.write(data)
+            _write_side_file(out / name, data, source / name)
 
 
 def _plan_shards(c: Config, tensors: Mapping[str, Tensor], group: int | None) -> dict[str, list[Recipe]]:
@@ -81,16 +88,63 @@ def _expert_shapes(c: Config, layers: tuple[int, ...]) -> names.Shapes:
     return {name: shape for shapes in experts for name, shape in shapes.items()}
 
 
-def _finished_shards(out: Path, stamp: str) -> set[str]:
-    paths = shard_paths(out)
-    for path in paths:
+def _hash_sources(source: Path, shards: Sequence[Shard], progress: ShowProgress) -> dict[str, str]:
+    """Reads each source shard that has changed since it was last hashed. Refuses one that is known to be wrong."""
+    transfer = Transfer("Hashing the source", sum(shard.nbytes for shard in shards), progress)
+    paths = [shard.path for shard in shards]
+    values = transfer.map(lambda path: hash_file(path, WHOLE, transfer), paths, HASHING_THREADS)
+    refuse(source, find_wrong_files(source, shards))
+    return dict(zip(map(str, paths), values, strict=True))
+
+
+def _input_paths(recipes: Sequence[Recipe]) -> list[str]:
+    return sorted({t.extent.path for recipe in recipes for t in (recipe.source, recipe.block_scales) if t})
+
+
+def _inputs_digest(recipes: Sequence[Recipe], hashes: Mapping[str, str]) -> str:
+    return hashlib.sha256("".join(hashes[path] for path in _input_paths(recipes)).encode()).hexdigest()
+
+
+def _existing_shards(out: Path, encoding: str) -> list[Shard]:
+    shards = []
+    for path in shard_paths(out):
         try:
-            made_from = read_shard(path).metadata.get(SOURCE_KEY)
+            shards.append(read_shard(path))
         except CheckpointError:
             raise CheckpointError(f"{path} is damaged. Delete it and run the same command again.") from None
-        if made_from != stamp:
-            raise CheckpointError(f"{path} is not from this source and encoding. Choose an empty folder.")
-    return {path.name for path in paths}
+        if not str(shards[-1].metadata.get(SOURCE_KEY)).endswith(f" as {encoding}"):
+            raise CheckpointError(f"{path} {_FOREIGN}")
+    return shards
+
+
+def _refuse_other_source(existing: Sequence[Shard], stamp: str, inputs: Mapping[str, str]) -> None:
+    """A repair may change the source's stamp, but leaves most of its shards as they were."""
+    others = [
+        shard.path
+        for shard in existing
+        if shard.metadata[SOURCE_KEY] != stamp and shard.metadata.get(INPUTS_KEY, "") != inputs.get(shard.path.name)
+    ]
+    if strangers := [path for path in others if path.name not in inputs or 2 * len(others) > len(existing)]:
+        raise CheckpointError(f"{strangers[0]} {_FOREIGN}")
+
+
+def _is_current(shard: Shard, recipes: Sequence[Recipe], stamp: str, inputs: Mapping[str, str]) -> bool:
+    """A shard that does not record its inputs counts as current if it is younger than they are."""
+    if INPUTS_KEY in shard.metadata:
+        return bool(shard.metadata[INPUTS_KEY] == inputs.get(shard.path.name))
+    written = shard.path.stat().st_ctime_ns
+    is_younger = all(Path(path).stat().st_ctime_ns <= written for path in _input_paths(recipes))
+    return is_younger and shard.metadata[SOURCE_KEY] == stamp
+
+
+def _write_side_file(path: Path, data: bytes, origin: Path) -> None:
+    """The user's edit is kept, unless the source's file has changed since. Then it becomes `NAME.bak`."""
+    if path.exists():
+        if path.read_bytes() == data or origin.stat().st_ctime_ns <= path.stat().st_ctime_ns:
+            return
+        shutil.copyfile(path, f"{path}.bak")
+    with replacing(path) as file:
+        file.write(data)
 
 
 def _refuse_to_replace(out: Path, side_files: Mapping[str, bytes]) -> None:

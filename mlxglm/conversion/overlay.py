@@ -23,10 +23,10 @@ from mlxglm.formats.safetensors_folder import (
     merge_tensors,
     overlay_folder,
 )
-from mlxglm.formats.shards import DIGEST_KEY, Extent, Tensor, read_shard, read_tensor, shard_paths
+from mlxglm.formats.shards import DIGEST_KEY, SOURCE_KEY, Extent, Tensor, read_shard, read_tensor, shard_paths
 from mlxglm.formats.strays import OVERLAY_NAME, read_shards
 from mlxglm.hub.client import Repo, list_repo
-from mlxglm.hub.hashes import digest_matches
+from mlxglm.hub.hashes import TENSORS, Digest, matches
 from mlxglm.hub.locate import snapshot_repo
 from mlxglm.hub.remote import CONNECTIONS, remote_shards
 from mlxglm.system.files import writing_in
@@ -70,7 +70,9 @@ def add_overlay(folder: Path, progress: ShowProgress = quiet) -> Path | None:
     recipes = plan_recipes(official, names.indexer_shapes(config), bits=8)
     with writing_in(path.parent):
         extents = [t.extent for recipe in recipes for t in (recipe.source, recipe.block_scales) if t]
-        write_shard(path, recipes, f"{repo.id}@{repo.revision}", _prefetch(repo, extents, progress), Transfer())
+        write_shard(
+            path, recipes, {SOURCE_KEY: f"{repo.id}@{repo.revision}"}, _prefetch(repo, extents, progress), Transfer()
+        )
     return path
 
 
@@ -97,7 +99,8 @@ def _is_sound(path: Path, config: Config) -> bool:
     except CheckpointError:
         return False
     complete = names.indexer_shapes(config).keys() <= shard.tensors.keys()
-    return complete and (DIGEST_KEY not in shard.metadata or digest_matches(shard, Transfer()))
+    digest = shard.metadata.get(DIGEST_KEY)
+    return complete and (digest is None or matches(path, Digest(TENSORS, digest), Transfer(), afresh=True))
 
 
 def _require_same_model(folder: Path, ours: Mapping[str, Tensor], official: Mapping[str, Tensor], read: Reader) -> None:

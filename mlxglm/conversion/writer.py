@@ -12,7 +12,7 @@ from math import prod
 from pathlib import Path
 
 from mlxglm.conversion.quantize import FP8_BLOCK, Reader, Recipe
-from mlxglm.formats.shards import DIGEST_KEY, SOURCE_KEY, VERSION, VERSION_KEY, WIDTHS
+from mlxglm.formats.shards import DIGEST_KEY, VERSION, VERSION_KEY, WIDTHS
 from mlxglm.system.files import replacing
 from mlxglm.system.transfer import Transfer
 
@@ -24,8 +24,10 @@ def output_bytes(recipes: Sequence[Recipe]) -> int:
     return sum(prod(shape) * WIDTHS[dtype] for r in recipes for dtype, shape in r.outputs().values())
 
 
-def write_shard(path: Path, recipes: Sequence[Recipe], source: str, read: Reader, transfer: Transfer) -> None:
-    """`transfer` advances by `output_bytes(recipes)`. `source` says in the metadata what it was made from."""
+def write_shard(
+    path: Path, recipes: Sequence[Recipe], origin: Mapping[str, str], read: Reader, transfer: Transfer
+) -> None:
+    """`transfer` advances by `output_bytes(recipes)`. `origin` is the metadata that says what it was made from."""
     entries: dict[str, Mapping[str, object]] = {}
     spans, end = {}, 0
     for dtype, name, shape in sorted((d, n, s) for recipe in recipes for n, (d, s) in recipe.outputs().items()):
@@ -34,7 +36,7 @@ def write_shard(path: Path, recipes: Sequence[Recipe], source: str, read: Reader
         end += nbytes
 
     def header(digest: str) -> bytes:
-        metadata = {VERSION_KEY: VERSION, SOURCE_KEY: source, DIGEST_KEY: digest}
+        metadata = {VERSION_KEY: VERSION, **origin, DIGEST_KEY: digest}
         text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text

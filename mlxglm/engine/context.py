@@ -45,6 +45,8 @@ class Context:
         self.sequence, self.cache, self.sampler, self._mtp = sequence, cache, sampler, mtp
         self.ngram = NgramProposer(sequence.token_ids)
         self.prefill: Prefill | None = None
+        self.prompt = sequence.token_ids[:]  # what its prefill covers
+        self.epoch = 0  # of the prompt cache, at its start
         self.restored = 0  # tokens that came from the prompt cache
         self.saved = 0  # tokens that the prompt cache has
         self.last_state: mx.array | None = None  # the main model's, at the last cached position

@@ -1,30 +1,40 @@
 """The engine's loop body: the scheduler chooses a batch, the runner runs it, and the sequences take the outcomes."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import mlx.core as mx
+import numpy as np
+
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.outputs import Outcome, Stats
 from mlxglm.engine.runner import ModelRunner, Outcomes
 from mlxglm.engine.scheduler import Batch, Scheduler
 from mlxglm.engine.sequence import Sequence
-from mlxglm.errors import MlxglmError, PeerError
-from mlxglm.loading.build import load_model
+from mlxglm.errors import FileChangedError, MlxglmError, NonFiniteError, PeerError, ReadError
+from mlxglm.loading.build import build_model, load_model
 from mlxglm.prompt_cache.cache import PromptCache
 from mlxglm.settings import Settings
 from mlxglm.tiles import SPAN_TOKENS
 
 log = logging.getLogger(__name__)
 
+MAX_RELOADS = 3  # in a row, for a file that keeps changing
+
 
 class EngineCore:
     """Loads the model. Use it only on the thread that made it."""
 
     def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
+        np.seterr(all="ignore")  # for this thread: NaN is reported once, as an error
         loaded = load_model(location, settings)
+        self._settings, self._tokenizer, self.reader = settings, tokenizer, loaded.reader
+        self._change: str | None = None  # the message about a file that was just found to have changed
+        self._reloads = 0  # since the last step that went well
         self.plan, self.cluster = loaded.plan, loaded.cluster
         self.prompt_cache = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
         self.runner = ModelRunner(loaded, settings, tokenizer, self.prompt_cache)
@@ -42,13 +52,19 @@ class EngineCore:
         while admitted := self.scheduler.admit():
             self.totals.prompt_tokens += 0 if admitted.progress else admitted.stats.prompt_tokens
             self._apply(self._attempt(Batch({admitted: 0}, is_prefill=True), self._start)[0])
-        if batch := self.scheduler.schedule():
+            if self._change:
+                break
+        if not self._change and (batch := self.scheduler.schedule()):
             outcomes, seconds = self._attempt(batch, self.runner.run)
             complete = [sequence for sequence, outcome in outcomes.items() if outcome.computed is not None]
             self.scheduler.update(batch, seconds, complete)
             self._apply(outcomes)
             for sequence in complete if batch.is_prefill else ():
                 self._optionally(partial(self.runner.save, sequence))
+            if outcomes:
+                self._reloads = 0
+        if self._change:
+            self._reload(self._change)
         return released
 
     def close(self) -> None:
@@ -56,6 +72,32 @@ class EngineCore:
             self.prompt_cache.close()
         if self.cluster:
             self.cluster.stop()
+
+    def _reload(self, change: str) -> None:
+        """Loads the model again if its files are still that model, and otherwise fails the running sequences."""
+        self._change, self._reloads = None, self._reloads + 1
+        preempted = self.scheduler.preempt_all()
+        for sequence in preempted:
+            self._optionally(partial(self.runner.release, sequence))
+        try:
+            if self.cluster or self._reloads > MAX_RELOADS:
+                raise ReadError(change)
+            sources = self.runner.loaded.sources.reopen()
+        except MlxglmError as error:
+            self._reloads = 0
+            self._apply({sequence: Outcome(error=error) for sequence in preempted})
+            return
+        log.warning("A file of %s was touched or replaced. Loading the model again.", sources.location)
+        del self.runner
+        gc.collect()
+        mx.clear_cache()
+        loaded = build_model(sources, self._settings, self.plan)
+        if self.prompt_cache:
+            self.prompt_cache.attach(loaded)
+        self.runner, self.reader = (
+            ModelRunner(loaded, self._settings, self._tokenizer, self.prompt_cache),
+            loaded.reader,
+        )
 
     def _start(self, batch: Batch) -> Outcomes:
         return {sequence: self.runner.start(sequence) for sequence in batch.tokens}
@@ -67,6 +109,8 @@ class EngineCore:
             outcomes = work(batch)
         except PeerError:
             raise
+        except FileChangedError as change:
+            outcomes, self._change = {}, str(change)
         except Exception as error:
             self.scheduler.isolate(batch)
             outcomes = {sequences[0]: Outcome(error=error)} if len(sequences) == 1 else {}
@@ -82,6 +126,9 @@ class EngineCore:
             if error := outcome.error:
                 if not isinstance(error, MlxglmError):
                     log.error("Request %d failed.", sequence.id, exc_info=error)
+                if isinstance(error, NonFiniteError):
+                    for store in self.runner.loaded.stores:
+                        store.clear()  # A read may have gone wrong without an error.
                 error.__traceback__ = None  # Its frames hold the caches of the whole batch.
             self.totals.add(outcome.stats)
             sequence.apply(outcome)

@@ -56,8 +56,13 @@ class Engine:
     def saves_to_disk(self) -> bool:
         return self._core.prompt_cache is not None and self._core.prompt_cache.saves_to_disk
 
+    @property
+    def stall(self) -> Exception | None:
+        """Names a read that has not returned. Requests that do not need it may still succeed."""
+        return self._core.reader.stall
+
     def submit(self, *requests: Request) -> list[Sequence]:
-        """Queues all of the requests, or none."""
+        """Queues all of the requests, or none. An idle engine takes any number."""
         for request in requests:
             self._check(request)
         with self._changed:
@@ -65,7 +70,7 @@ class Engine:
                 raise self.failure
             if self._closing:
                 raise BusyError("The server is shutting down.")
-            if len(self.sequences()) + len(requests) > self._capacity:
+            if len(self.sequences()) + min(len(requests), self._capacity) > self._capacity:
                 raise BusyError(f"{self._capacity} requests are already running or waiting. Try again later.")
             new = [Sequence(next(self._ids), each, self.plan.context_length, self.tokenizer) for each in requests]
             self._sequences += new
@@ -89,6 +94,11 @@ class Engine:
         with self._changed:
             self._closing = True
             self._changed.notify()
+            unsaved = [
+                s for s in self._sequences if s.progress and not s.log and s.finish_reason in (None, "cancelled")
+            ]
+        if unsaved and self.saves_to_disk:
+            log.info("Saving the unfinished prefill, at the end of its layer.")
         for sequence in self.sequences():
             sequence.cancel()
         self._thread.join()

@@ -1,5 +1,7 @@
 """Runs a batch on the model, and returns an outcome for each sequence."""
 
+import logging
+import math
 import time
 
 import mlx.core as mx
@@ -13,11 +15,13 @@ from mlxglm.engine.sampler import Sampler
 from mlxglm.engine.scheduler import Batch
 from mlxglm.engine.sequence import Sequence
 from mlxglm.engine.speculative.proposer import Proposer
-from mlxglm.errors import ReadError
+from mlxglm.errors import FileChangedError, NonFiniteError, ReadError
 from mlxglm.loading.build import Loaded
 from mlxglm.ops.host import to_host
 from mlxglm.prompt_cache.cache import PromptCache
 from mlxglm.settings import Settings
+
+log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 60  # An unfinished prefill is saved this often.
 MIN_PAUSE_TOKENS = 64
@@ -34,17 +38,20 @@ class ModelRunner:
     ) -> None:
         self.loaded, self._model = loaded, loaded.model
         self._tokenizer, self._prompt_cache = tokenizer, prompt_cache
+        self._saves_finished_prompts = settings.prompt_cache != "unfinished"
         self._proposer = Proposer(loaded.model, settings)
         self._contexts: dict[Sequence, Context] = {}
 
     def start(self, sequence: Sequence) -> Outcome:
         """Gives the sequence a KV cache, with the longest prefix that the prompt cache has."""
+        self.loaded.check_files()
         model, request = self._model, sequence.request
         token_count = min(self._tokenizer.size, model.config.vocab)
         sampler = Sampler(request, token_count, build_constraint(request, self._tokenizer))
         sampler.replay(token.id for token in sequence.log)
         context = Context(sequence, model.make_cache(len(sequence.token_ids)), sampler, model.mtp)
         if self._prompt_cache:
+            context.epoch = self._prompt_cache.epoch()
             context.restored = context.saved = self._prompt_cache.restore(sequence.token_ids, context.cache)
             context.cache.commit(context.restored)
         self._contexts[sequence] = context
@@ -61,7 +68,7 @@ class ModelRunner:
         context = self._contexts[sequence]
         self._save(context)
         if self._prompt_cache:
-            self._prompt_cache.forget_pause(sequence.request.prompt)
+            self._prompt_cache.forget_pause(context.prompt)
 
     def release(self, sequence: Sequence) -> None:
         """Frees the sequence's memory, after saving what a retry or the next turn can use."""
@@ -85,10 +92,16 @@ class ModelRunner:
         sweep = next(iter(prefills.values())).sweep  # A resumed prefill has a sweep of its own, and they run in turn.
         prefills = {context: prefill for context, prefill in prefills.items() if prefill.sweep is sweep}
         try:
-            sweep.step()
+            if not sweep.done:  # A resumed one may have been paused after its last layer.
+                sweep.step()
+            self.loaded.check_files()
+            if not math.isfinite(sweep.x.sum().item()):  # type: ignore[arg-type]
+                raise NonFiniteError
             states = dict(zip(sweep.segments, sweep.finish(), strict=True)) if sweep.done else {}
-        except Exception:
+        except Exception as error:
             for context in prefills:
+                if isinstance(error, ReadError) and not (isinstance(error, FileChangedError) and error.was_read):
+                    self._pause(context, keep_in_memory=True)
                 context.prefill = None
             raise
         outcomes = {}
@@ -145,6 +158,7 @@ class ModelRunner:
             sweep.step()
         states = sweep.finish()
         logits = to_host(model.head(mx.concatenate(states) if len(states) > 1 else states[0]))
+        self.loaded.check_files()
         self._proposer.cost_model.observe(model.counters - before, time.perf_counter() - verifying)
 
         outcomes, results = {}, []
@@ -163,15 +177,28 @@ class ModelRunner:
         return outcomes
 
     def _save(self, context: Context) -> None:
+        """The main layers' rows were checked as they were computed. The MTP layer's are computed here."""
         context.fill_mtp_cache()
-        sequence = context.sequence
-        if self._prompt_cache:
-            rows = min(context.cache.length, len(sequence.token_ids) - 1)  # Drafts may have run past a stop string.
-            self._prompt_cache.save(sequence.token_ids, context.cache, rows, pin=sequence.request.pin)
-        context.saved = context.cache.length
+        try:
+            self.loaded.check_files()
+        except FileChangedError as change:
+            if change.was_read:
+                context.saved = len(context.sequence.token_ids)  # Never try again with these rows.
+                return
+        tokens, rows, saved = context.sequence.token_ids, context.cache.length, context.saved
+        context.saved = rows
+        if (cache := self._cache_for(context)) and (self._saves_finished_prompts or rows < len(context.prompt)):
+            rows = min(rows, len(tokens) - 1)  # Drafts may have run past a stop string.
+            cache.save(tokens, context.cache, rows, saved=saved, pin=context.sequence.request.pin)
 
     def _pause(self, context: Context, *, keep_in_memory: bool) -> None:
-        prefill = context.prefill
-        if self._prompt_cache and prefill and prefill.sweep.layers_done and prefill.segment.count >= MIN_PAUSE_TOKENS:
-            tokens = context.sequence.token_ids
-            self._prompt_cache.pause(tokens, prefill.sweep, prefill.segment, keep_in_memory=keep_in_memory)
+        prefill, cache = context.prefill, self._cache_for(context)
+        if cache and prefill and prefill.sweep.layers_done and prefill.segment.count >= MIN_PAUSE_TOKENS:
+            try:
+                cache.pause(context.prompt, prefill.sweep, prefill.segment, keep_in_memory=keep_in_memory)
+            except Exception as error:
+                log.warning("Could not save an unfinished prefill: %s", error)
+
+    def _cache_for(self, context: Context) -> PromptCache | None:
+        """None once the user has cleared the cache, which the sequence's rows may have come from."""
+        return self._prompt_cache if self._prompt_cache and self._prompt_cache.epoch() == context.epoch else None

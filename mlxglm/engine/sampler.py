@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from mlxglm.engine.grammar import Constraint
 from mlxglm.engine.outputs import Token
 from mlxglm.engine.request import Request, Sampling
+from mlxglm.errors import NonFiniteError
 
 Floats = NDArray[np.float64]
 
@@ -59,7 +60,7 @@ class Sampler:
     def choose(self, row: NDArray[np.float32]) -> Token:
         request, raw = self._request, row[: self._token_count].astype(np.float64)
         if not np.isfinite(raw).all():
-            raise FloatingPointError("The model's logits are not finite. Run `mlxglm verify --hashes`.")
+            raise NonFiniteError
         logits = self._adjust(raw.copy())
         if request.sampling.temperature == 0:
             token = int(logits.argmax())

@@ -80,6 +80,14 @@ class Scheduler:
             self._isolated.add(sequence)
             self._leave_prefill(sequence)
 
+    def preempt_all(self) -> list[Sequence]:
+        """Puts the running sequences back at the head of the queue. Each will go on from its log."""
+        preempted, self.running, self._prefills = self.running, [], []
+        self.waiting[:0] = preempted
+        for sequence in preempted:
+            sequence.enter("queued")
+        return preempted
+
     def _decoding(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.state == "decode"]
 
@@ -95,9 +103,14 @@ class Scheduler:
     def _form_prefills(self) -> None:
         busy = {sequence: count for batch in self._prefills for sequence, count in batch.tokens.items()}
         room, short = self._prefill_room - sum(busy.values()), {}
-        for sequence in self.running:
+        for place, sequence in enumerate(self.running):
             count = min(len(sequence.token_ids) - sequence.computed, self._span)
-            if sequence.state != "prefill" or sequence in busy or count > room:
+            if sequence.state != "prefill" or sequence in busy:
+                continue
+            if count > room:
+                # Later arrivals get only the room that this one will not need, or they could keep it out for ever.
+                later = sum(busy.get(other, 0) for other in self.running[place + 1 :])
+                room = min(room, self._prefill_room - count - later)
                 continue
             room -= count
             if count <= SHORT_PROMPT_TOKENS and sequence not in self._isolated:

@@ -8,7 +8,7 @@ fills any element, so the sums are exact and placement cannot change a result.
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import mlx.core as mx
@@ -138,8 +138,8 @@ class _ClusterVisit:
         return message[:-1], [int(value) for value in message[-1, : BYTES_READ + 1]]
 
 
-def serve_experts(link: Link, store: ExpertStore) -> None:
-    """A worker's end. Returns when rank 0 stops."""
+def serve_experts(link: Link, store: ExpertStore, check_files: Callable[[], None]) -> None:
+    """A worker's end. Returns when rank 0 stops. `check_files` raises ReadError if a file has changed."""
     link.all_sum(np.zeros(1, np.int32), START_SECONDS)
     while True:
         kind, layer, tokens = link.all_sum(np.zeros(3, np.int32)).tolist()
@@ -148,10 +148,10 @@ def serve_experts(link: Link, store: ExpertStore) -> None:
         if kind == NAP:
             time.sleep(NAP_SECONDS)
         else:
-            _serve_visit(link, store, layer, tokens)
+            _serve_visit(link, store, check_files, layer, tokens)
 
 
-def _serve_visit(link: Link, store: ExpertStore, layer: int, tokens: int) -> None:
+def _serve_visit(link: Link, store: ExpertStore, check_files: Callable[[], None], layer: int, tokens: int) -> None:
     c = store.config
     received = np.zeros((tokens, c.hidden + c.experts_per_token), np.float32)
     for first in range(0, tokens, ROUND_ROWS):
@@ -167,6 +167,7 @@ def _serve_visit(link: Link, store: ExpertStore, layer: int, tokens: int) -> Non
             try:
                 rows, pairs = next(outputs)
                 message[[place[pair] for pair in pairs]] = to_host(rows)
+                check_files()
             except ReadError as error:
                 log.error("%s", error)
                 mx.synchronize()  # The GPU may still be reading the slots.

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from mlxglm.errors import CheckpointError
-from mlxglm.formats.checkpoint import Checkpoint, shard_fingerprint
-from mlxglm.formats.gguf.builds import is_gguf
-from mlxglm.formats.opening import read_header
+from mlxglm.errors import FileChangedError
+from mlxglm.system.stamps import stamp_of
 from mlxglm.system.uncached import open_uncached
 
 WANTED_OPEN_FILES = 10240  # the most that macOS grants; its default of 256 is too few for the shards and the sockets
+_SHORTER = "the file is shorter than when it was opened"
 
 
 class Drive:
@@ -24,12 +23,16 @@ class Drive:
         self.folder = folder
         self.paths = paths  # a shard's path in the checkpoint -> its path here
         self.mode = "unopened"
+        self.dropped = False  # It failed, and is used only for shards that no other drive has.
+        self.stamps = {path: stamp_of(own) for path, own in paths.items()}
+        self._recently_read: set[str] = set()
         self._descriptors: dict[str, int] = {}
         self._opening = threading.Lock()
 
     def read(self, path: str, offset: int, into: memoryview, needed: int) -> None:
         """Fill `into`, of which only the first `needed` bytes must exist in the file."""
         descriptor = self._descriptors.get(path) or self._open(path)
+        self._recently_read.add(path)
         done = 0
         while done < needed:
             try:
@@ -38,8 +41,35 @@ class Drive:
                 self._reopen_all()
                 raise
             if count == 0:
-                raise OSError(errno.EIO, "the file is shorter than when it was opened")
+                raise OSError(errno.EIO, _SHORTER)
             done += count
+
+    def read_rows(self, path: str, offsets: Sequence[int], nbytes: int) -> bytes:
+        """Small reads, which go through the page cache."""
+        self._recently_read.add(path)
+        with Path(self.paths[path]).open("rb", buffering=0) as file:
+            data = b"".join([os.pread(file.fileno(), nbytes, offset) for offset in offsets])
+            if len(data) < len(offsets) * nbytes:
+                raise OSError(errno.EIO, _SHORTER)
+            if stamp_of(file.fileno()) != self.stamps[path]:
+                raise FileChangedError(self.paths[path])
+        return data
+
+    @property
+    def was_read(self) -> bool:
+        """Since the last `find_change`."""
+        return bool(self._recently_read)
+
+    def find_change(self) -> FileChangedError | None:
+        """Compares each file, by its path and as it is open, with its stamp. A missing one is left to fail a read."""
+        read, self._recently_read = self._recently_read, set()
+        changed = []
+        for path, stamp in self.stamps.items():
+            with suppress(OSError):
+                is_open = path in self._descriptors
+                if (is_open and stamp_of(self._descriptors[path]) != stamp) or stamp_of(self.paths[path]) != stamp:
+                    changed.append(path)
+        return FileChangedError(self.paths[changed[0]], not read.isdisjoint(changed)) if changed else None
 
     def close(self) -> None:
         while self._descriptors:
@@ -61,29 +91,9 @@ class Drive:
             return self._descriptors[path]
 
 
-def open_drives(checkpoint: Checkpoint, mirrors: Sequence[Path]) -> list[Drive]:
+def raise_open_file_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < WANTED_OPEN_FILES:
         with suppress(ValueError, OSError):
             wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(WANTED_OPEN_FILES, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    primary = Drive(checkpoint.folder, {str(shard.path): str(shard.path) for shard in checkpoint.shards})
-    return [primary, *(_open_mirror(checkpoint, folder) for folder in mirrors)]
-
-
-def _open_mirror(checkpoint: Checkpoint, folder: Path) -> Drive:
-    """A GGUF's parts may also lie in their build's folder inside the mirror, as `download --to` leaves them."""
-    paths = {}
-    for shard in checkpoint.shards:
-        places = [folder, folder / checkpoint.folder.absolute().name] if is_gguf(shard.path) else [folder]
-        copy = next((place / shard.path.name for place in places if (place / shard.path.name).exists()), None)
-        if copy is None:
-            continue
-        if shard_fingerprint(read_header(copy)) != shard_fingerprint(shard):
-            raise CheckpointError(f"{copy} differs from {shard.path}. Copy it again, or take it out of the mirror.")
-        paths[str(shard.path)] = str(copy)
-    if not paths:
-        raise CheckpointError(
-            f"The mirror {folder} holds none of the checkpoint's shards. Copy some there, or drop --mirror."
-        )
-    return Drive(folder, paths)

@@ -16,7 +16,7 @@ from mlxglm.ops.host import to_host
 
 T = TypeVar("T")
 
-PROTOCOL = 1
+PROTOCOL = 2
 DEADLINE_SECONDS = 30.0
 START_SECONDS = 120.0  # to connect, and again to load
 
@@ -43,6 +43,12 @@ class Link:
                 f"Rank {odd[0]} and rank 0 have different checkpoints or versions of mlxglm. "
                 "Give every Mac the same version and the same shards, the indexer's too."
             )
+
+    def gather(self, digest: str) -> list[str]:
+        """Every rank's SHA-256 digest, in the order of the ranks."""
+        rows = np.zeros((self.size, 32), np.int32)
+        rows[self.rank] = list(bytes.fromhex(digest))
+        return [bytes(row).hex() for row in self.all_sum(rows, START_SECONDS).tolist()]
 
     def all_sum(self, values: NDArray[Any], seconds: float | None = None) -> NDArray[Any]:
         def collective() -> NDArray[Any]:

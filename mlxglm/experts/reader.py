@@ -3,10 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from typing import NamedTuple
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, TypeVar
 
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive
@@ -17,6 +20,9 @@ log = logging.getLogger(__name__)
 THREADS_PER_DRIVE = 8
 PIECE_BYTES = 8 << 20  # so that a single miss still keeps a drive's queue full, and can span drives
 SPEED_MEMORY = 0.98  # of a drive's measured speed, kept after each piece
+STALL_SECONDS = 30  # A wait fails when no read has ended for this long.
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -44,8 +50,7 @@ class _Lane:
     """A drive with its queue. The reader's lock guards the numbers."""
 
     drive: Drive
-    queue: "SimpleQueue[_Piece | None]" = field(default_factory=SimpleQueue)
-    dropped: bool = False
+    queue: "SimpleQueue[Callable[[], None] | None]" = field(default_factory=SimpleQueue)
     backlog_bytes: int = 0
     busy_since: float = 0.0
     recent_bytes: float = 1e3
@@ -62,6 +67,9 @@ class Reader:
         self.drives = drives
         self._lanes = [_Lane(drive) for drive in drives]
         self._lock = threading.Lock()
+        self._in_flight: dict[object, tuple[Drive, str]] = {}  # each read that has begun, with its drive and shard
+        self._stalled: list[object] = []  # those that were in flight when a wait last failed
+        self._reads_ended = 0
         self._threads = [
             threading.Thread(target=self._serve, args=(lane,), name="mlxglm-reader", daemon=True)
             for lane in self._lanes
@@ -83,20 +91,62 @@ class Reader:
         return load
 
     def read(self, layout: Layout, memory: memoryview) -> None:
-        if error := self.start(layout, memory, SimpleQueue()).done.get().error:
+        if error := self.wait(self.start(layout, memory, SimpleQueue()).done).error:
             raise error
+
+    def call(self, drive: Drive, path: str, work: Callable[[], T]) -> T:
+        """Runs `work`, which uses that shard, on a reader's thread, so that a drive that hangs cannot hang this one."""
+        result: Future[T] = Future()
+        done: SimpleQueue[None] = SimpleQueue()
+
+        def run() -> None:
+            self._in_flight[result] = drive, path
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+            del self._in_flight[result]
+            done.put(None)
+
+        self._lanes[self.drives.index(drive)].queue.put(run)
+        self.wait(done)
+        return result.result()
+
+    def wait(self, done: "SimpleQueue[T]") -> T:
+        """Raises ReadError if the drives stall. It counts short waits, so time spent suspended does not count."""
+        silent_waits, ended = 0, self._reads_ended
+        while silent_waits < 10:
+            with suppress(Empty):
+                return done.get(timeout=STALL_SECONDS / 10)
+            silent_waits, ended = silent_waits + 1 if ended == self._reads_ended else 0, self._reads_ended
+        stuck = self._in_flight.copy()
+        self._stalled = list(stuck)
+        for drive, path in stuck.values():
+            drive.dropped |= any(lane.drive is not drive for lane in self._holders(path))
+        raise self.stall or ReadError("A drive stalled. Send the request again.")
+
+    @property
+    def stall(self) -> ReadError | None:
+        """Names a read that has stalled, for as long as it does not return."""
+        for drive, path in filter(None, map(self._in_flight.get, self._stalled)):
+            return ReadError(
+                f"A read of {drive.paths.get(path, path)} has not returned after {STALL_SECONDS} s. Check the drive."
+            )
+        return None
 
     def close(self) -> None:
         for lane in self._lanes:
             for _ in range(THREADS_PER_DRIVE):
                 lane.queue.put(None)
+        if self.stall:
+            return  # That thread may never end, and still uses its descriptor.
         for thread in set(self._threads) - {threading.current_thread()}:  # The collector may call this from any.
             thread.join()
         for drive in self.drives:
             drive.close()
 
     def _holders(self, path: str) -> list[_Lane]:
-        return [lane for lane in self._lanes if not lane.dropped and path in lane.drive.paths]
+        return [lane for lane in self._lanes if not lane.drive.dropped and path in lane.drive.paths]
 
     def _enqueue(self, piece: _Piece) -> None:
         """On the drive that would finish it first. The primary remains the last resort for shards only it has."""
@@ -109,24 +159,27 @@ class Reader:
         if not lane.backlog_bytes:
             lane.busy_since = time.perf_counter()
         lane.backlog_bytes += piece.nbytes
-        lane.queue.put(piece)
+        lane.queue.put(partial(self._serve_piece, lane, piece))
 
     def _serve(self, lane: _Lane) -> None:
-        while piece := lane.queue.get():
-            self._serve_piece(lane, piece)
-            del piece  # An idle thread must not keep a slab alive.
+        while work := lane.queue.get():
+            work()
+            del work  # An idle thread must not keep a slab alive.
 
     def _serve_piece(self, lane: _Lane, piece: _Piece) -> None:
         load, failure = piece.load, None
         wanted = not (load.cancelled or load.error)
         if wanted:
+            self._in_flight[id(piece)] = lane.drive, piece.read.path
             try:
                 path, offset, _, at, lead, used = piece.read
                 into = load.memory[at + piece.first : at + piece.first + piece.nbytes]
                 lane.drive.read(path, offset + piece.first, into, min(piece.nbytes, lead + used - piece.first))
             except OSError as error:
                 failure = error
+            del self._in_flight[id(piece)]
         with self._lock:
+            self._reads_ended += 1
             now = time.perf_counter()
             if wanted:
                 lane.recent_bytes = lane.recent_bytes * SPEED_MEMORY + piece.nbytes
@@ -156,8 +209,8 @@ class Reader:
         """Hand the piece to another drive, if there is one to try."""
         if lane is self._lanes[0] and all(holder is lane for holder in self._holders(piece.read.path)):
             return False
-        if not lane.dropped:
-            lane.dropped = True
+        if not lane.drive.dropped:
+            lane.drive.dropped = True
             log.warning("Dropping %s, whose read failed (%s). The other drives take over.", lane.drive.folder, failure)
         self._enqueue(piece)
         return True

@@ -38,6 +38,8 @@ def _routed_sum(visit: Visit, x: mx.array, routes: Routes, base: Callable[[], mx
         else:
             total = _add_by_expert(total, assignments, output, routes.gates)
         mx.eval(total)
+        if len(rounds) > 1:
+            mx.synchronize()  # Metal holds on to the buffer a moment longer, and the next write would copy it.
     return total
 
 

@@ -3,12 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxglm.errors import ReadError
 from mlxglm.experts.policy import DecayedCounts
 from mlxglm.experts.reader import Load, Reader
 from mlxglm.experts.slab import Slot, allocate_slots
@@ -32,7 +33,7 @@ class SizeClass(NamedTuple):
 
 
 class ExpertStore:
-    """Between visits each slot is either free or ready. Only the thread that made the store may use it.
+    """Between visits each slot is free, ready or abandoned. Only the thread that made the store may use it.
 
     The working slots have the largest size. A smaller expert may pass through one, but never stays in it.
     """
@@ -63,12 +64,23 @@ class ExpertStore:
         self.class_of = {layer: self.classes[size] for layer, size in sizes.items()}
         self.largest = self.classes[largest]
         self.counters = Counters()
+        self.abandoned: dict[Load, Slot] = {}  # Their reads stalled, and may still write to them.
+
+    def clear(self) -> None:
+        """Empties every cache slot. Call it between visits."""
+        for _, policy, free, ready in self.classes.values():
+            while ready:
+                key, slot = ready.popitem()
+                policy.forget(key)
+                free.append(slot)
 
     def give_back(self, slot: Slot) -> None:
         self.classes[len(slot.memory)].free.append(slot)
 
     @contextmanager
     def visit(self, layer: int, tokens: int) -> Iterator["LayerVisit"]:
+        for load in [load for load in self.abandoned if load.finished]:
+            self.give_back(self.abandoned.pop(load))
         visit = LayerVisit(self, layer)
         try:
             if tokens * self.config.experts_per_token >= READ_AHEAD_CHOICES * self.experts:
@@ -94,6 +106,7 @@ class LayerVisit:
         self._loading: dict[Load, tuple[int, Slot]] = {}
         self._in_use: dict[int, Slot] = {}
         self._arrivals: SimpleQueue[Load] = SimpleQueue()
+        self._stalled = False
 
     def read_ahead(self) -> None:
         store = self._store
@@ -134,10 +147,14 @@ class LayerVisit:
         store, own = self._store, self._own
         for load in self._loading:
             load.cancelled = True
+        with suppress(ReadError):
+            while not self._stalled and not all(load.finished for load in self._loading):
+                self._wait()
         for load, (_, slot) in self._loading.items():
-            while not load.finished:
-                self._arrivals.get()
-            store.give_back(slot)
+            if load.finished:
+                store.give_back(slot)
+            else:
+                store.abandoned[load] = slot
         for expert in list(self._in_use):
             self._release(expert)
         for key in (self._first_key + expert for expert in self._rows_left):
@@ -156,7 +173,7 @@ class LayerVisit:
                 if not self._loading:
                     self._take_a_cached_slot()
                 began = time.perf_counter()
-                load = self._arrivals.get()
+                load = self._wait()
                 self._store.counters.wait_seconds += time.perf_counter() - began
                 self._receive(load)
                 continue
@@ -184,8 +201,17 @@ class LayerVisit:
             return Outputs(x[:0], order)
         return Outputs(mx.concatenate(outputs) if len(outputs) > 1 else outputs[0], order)
 
+    def _wait(self) -> Load:
+        try:
+            return self._store.reader.wait(self._arrivals)
+        except ReadError:
+            self._stalled = True
+            raise
+
     def _take_a_cached_slot(self) -> None:
         """Hits that the policy dropped hold their slots until their round, and can leave none free before it."""
+        if not self._own.ready:
+            raise self._store.reader.stall or ReadError("Stalled reads held every slot. Send the request again.")
         key, slot = self._own.ready.popitem()
         self._own.policy.forget(key)
         self._own.free.append(slot)

@@ -27,6 +27,7 @@ FETCH_AGAIN = (
 VERSION_KEY, VERSION = "mlxglm.format", "1"
 DIGEST_KEY = "mlxglm.sha256"  # of every byte after the header
 SOURCE_KEY = "mlxglm.source"
+INPUTS_KEY = "mlxglm.inputs"  # a hash of the source files that a converted shard was made from
 
 WIDTHS = {"U8": 1, "U32": 4, "F8_E4M3": 1, "F16": 2, "BF16": 2, "F32": 4}  # bytes
 

@@ -17,10 +17,11 @@ from mlxglm.formats.strays import OVERLAY_NAME
 from mlxglm.hub import locate
 from mlxglm.hub.client import Repo
 from mlxglm.hub.destination import Destination, choose_destination
-from mlxglm.hub.hashes import HASHING_THREADS
+from mlxglm.hub.hashes import HASHING_THREADS, matches, new_hasher, read_record, record_hash
 from mlxglm.hub.manifest import File, Manifest, read_manifest
 from mlxglm.hub.remote import inspect_repo
 from mlxglm.system.files import chunks_of, require_space, size_of, writing_in
+from mlxglm.system.stamps import stamp_of
 from mlxglm.system.transfer import ShowProgress, Transfer, quiet
 
 log = logging.getLogger(__name__)
@@ -81,19 +82,27 @@ def _survey(repo: Repo, destination: Destination, progress: ShowProgress) -> Man
     unknown, good = [], []
     for file in repo.files.values():
         destination.link_cached(file)
-        if earlier.vouches_for(file, destination.path(file)):
+        if earlier.vouches_for(file, path := destination.path(file)) and not _contradicts_record(file, path):
             good.append(file)
         elif size_of(destination.path(file)) == file.nbytes:
             unknown.append(file)
     transfer = Transfer("Hashing the files already here", sum(file.nbytes for file in unknown), progress)
-    matched = transfer.map(lambda file: file.matches(destination.path(file), transfer), unknown, HASHING_THREADS)
-    good += [file for file, matches in zip(unknown, matched, strict=True) if matches]
+    matched = transfer.map(
+        lambda file: matches(destination.path(file), file.expected, transfer), unknown, HASHING_THREADS
+    )
+    good += [file for file, is_good in zip(unknown, matched, strict=True) if is_good]
 
     checked = {file.name: destination.path(file).stat().st_mtime_ns for file in good}
     is_ours = (earlier.repo, earlier.revision) == (repo.hub_id, repo.revision)
     if not is_ours and destination.blobs is None:
         _refuse_other_checkpoint(repo, destination.folder, checked)
     return Manifest(repo.hub_id, repo.revision, repo.files, checked, finished=is_ours and earlier.finished)
+
+
+def _contradicts_record(file: File, path: Path) -> bool:
+    """The manifest goes by modification times, which a copy can keep."""
+    record = read_record(stamp := stamp_of(path))
+    return record is not None and (record.stamp, record.hashes.get(file.expected.kind)) != (stamp, file.digest)
 
 
 def _refuse_other_checkpoint(repo: Repo, folder: Path, checked: dict[str, int]) -> None:
@@ -147,6 +156,8 @@ def _remember(repo: Repo, folder: Path) -> None:
     try:
         if not folder.is_relative_to(locate.cache_storage(repo.id)):
             link.parent.mkdir(parents=True, exist_ok=True)
+            if link.is_symlink() and link.readlink() != folder and link.exists():  # It may hold a finished download.
+                link.replace(f"{link}@{hashlib.sha256(bytes(link.readlink())).hexdigest()[:8]}")
             link.unlink(missing_ok=True)
             link.symlink_to(folder)
     except OSError as error:
@@ -170,6 +181,7 @@ def _fetch_all(
                 log.warning("%s differs from the repository's. The old one is now %s.bak.", path, file.name)
                 shutil.copyfile(path, f"{path}.bak")
             destination.publish(file)
+            record_hash(stamp_of(path), file.expected)
         with manifest_lock:
             manifest.checked[file.name] = path.stat().st_mtime_ns
             manifest.write(destination.location)
@@ -184,7 +196,11 @@ def _fetch_all(
 
 def _fetch(repo: Repo, file: File, destination: Destination, transfer: Transfer) -> bool:
     """Complete the partial file, and delete it if its hash is wrong."""
-    partial, arrived, hasher = destination.partial(file), _arrived(file, destination), file.hasher()
+    partial, arrived, hasher = (
+        destination.partial(file),
+        _arrived(file, destination),
+        new_hasher(file.expected.kind, file.nbytes),
+    )
     with partial.open("ab") as out:
         out.truncate(arrived)
         for chunk in chunks_of(partial):

@@ -1,18 +1,95 @@
-"""Hashes of files."""
+"""Hashes of files, each remembered for as long as the file is unchanged. docs/checkpoints.md has the format."""
 
 import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from mlxglm.formats.shards import DIGEST_KEY, Shard
-from mlxglm.system.files import chunks_of
+import platformdirs
+
+from mlxglm.system.files import chunks_of, write_small_file
+from mlxglm.system.stamps import Stamp, stamp_of
 from mlxglm.system.transfer import Transfer
 
 HASHING_THREADS = 4
+RECORD_VERSION = 1
+# What a hash covers: the whole file, the whole file as a Git blob, or all of a safetensors file after its header.
+WHOLE, GIT_BLOB, TENSORS = "sha256", "git", "tensors"
 
 
-def digest_matches(shard: Shard, transfer: Transfer) -> bool:
-    """Reads every byte of a shard that has DIGEST_KEY."""
-    hasher = hashlib.sha256()
-    for chunk in chunks_of(shard.path, min((t.extent.offset for t in shard.tensors.values()), default=shard.nbytes)):
+class Digest(NamedTuple):
+    kind: str
+    value: str
+
+
+@dataclass
+class Record:
+    stamp: Stamp  # the file's, when `hashes` were computed
+    hashes: dict[str, str] = field(default_factory=dict)  # by kind
+    damaged: list[Stamp] = field(default_factory=list)  # under which the file was ever found to be wrong
+
+
+def new_hasher(kind: str, nbytes: int) -> Any:
+    return hashlib.sha1(b"blob %d\0" % nbytes) if kind == GIT_BLOB else hashlib.sha256()
+
+
+def read_record(stamp: Stamp) -> Record | None:
+    """The last record of the file that has this inode and size. Its own stamp may be older."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        raw = json.loads(_record_path(stamp).read_bytes())
+        if raw["version"] == RECORD_VERSION:
+            return Record(Stamp(*raw["stamp"]), dict(raw["hashes"]), [Stamp(*each) for each in raw["damaged"]])
+    return None
+
+
+def known_hashes(stamp: Stamp) -> dict[str, str]:
+    record = read_record(stamp)
+    return record.hashes if record and record.stamp == stamp else {}
+
+
+def was_damaged(stamp: Stamp) -> bool:
+    record = read_record(stamp)
+    return record is not None and stamp in record.damaged
+
+
+def record_hash(stamp: Stamp, digest: Digest, *, is_wrong: bool = False) -> None:
+    """Without a writable data folder nothing is remembered, and the file counts by its stamp."""
+    record = read_record(stamp) or Record(stamp)
+    is_same = record.stamp == stamp and record.hashes.get(digest.kind, digest.value) == digest.value
+    hashes = (record.hashes if is_same else {}) | {digest.kind: digest.value}
+    damaged = sorted({*record.damaged, *[stamp] * is_wrong})
+    with suppress(OSError):
+        (path := _record_path(stamp)).parent.mkdir(parents=True, exist_ok=True)
+        fields = {"version": RECORD_VERSION, "stamp": stamp, "hashes": hashes, "damaged": damaged}
+        write_small_file(path, json.dumps(fields))
+
+
+def hash_file(path: Path, kind: str, transfer: Transfer, *, expected: str | None = None, afresh: bool = False) -> str:
+    """Reads every byte, unless the hash is remembered and not wanted `afresh`."""
+    stamp = stamp_of(path)
+    if not afresh and (known := known_hashes(stamp).get(kind)):
+        transfer.advance(stamp.nbytes)
+        return known
+    hasher, start = new_hasher(kind, stamp.nbytes), 0
+    if kind == TENSORS:
+        with path.open("rb") as file:
+            start = min(8 + int.from_bytes(file.read(8), "little"), stamp.nbytes)
+    transfer.advance(start)
+    for chunk in chunks_of(path, start):
         hasher.update(chunk)
         transfer.advance(len(chunk))
-    return bool(hasher.hexdigest() == shard.metadata[DIGEST_KEY])
+    value: str = hasher.hexdigest()
+    if stamp_of(path) == stamp:
+        record_hash(stamp, Digest(kind, value), is_wrong=expected not in (None, value))
+    return value
+
+
+def matches(path: Path, digest: Digest, transfer: Transfer, *, afresh: bool = False) -> bool:
+    return hash_file(path, digest.kind, transfer, expected=digest.value, afresh=afresh) == digest.value
+
+
+def _record_path(stamp: Stamp) -> Path:
+    """Named so that the record follows a file whose folder is moved."""
+    return platformdirs.user_data_path("mlxglm") / "hashes" / f"{stamp.inode}-{stamp.nbytes}.json"

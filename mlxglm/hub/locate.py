@@ -112,7 +112,11 @@ def downloaded_folder(repo_id: str) -> Path | None:
     main = storage / "refs" / "main"
     main_commit = main.read_text(errors="replace").strip() if main.is_file() else None
     ranked = []
-    for folder in [download_link(repo_id).resolve(), *storage.glob("snapshots/*")]:
+    link = download_link(repo_id)
+    for folder in [
+        *(each.resolve() for each in (link, *link.parent.glob(f"{link.name}@*"))),
+        *storage.glob("snapshots/*"),
+    ]:
         manifest, shards = read_manifest(folder), len(shard_paths(folder))
         # The folder that `--to` named may have been reused since. A snapshot's own path says what it holds.
         if manifest.repo == repo_id if manifest else shards and snapshot_repo(folder):
@@ -137,7 +141,10 @@ def vanished_folder(hub_id: str) -> Path | None:
 
 
 def download_link(hub_id: str) -> Path:
-    """A symbolic link to the folder where `download --to` last put this repository, or this build of it."""
+    """A symbolic link to the folder where `download --to` last put this repository, or this build of it.
+
+    Links to earlier folders have the same name, followed by `@` and a hash.
+    """
     return platformdirs.user_data_path("mlxglm") / "downloads" / hub_id.replace("/", "--")
 
 

@@ -1,16 +1,15 @@
 """What a download leaves in its folder: where the files came from, their hashes, and which ones have been checked."""
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mlxglm.errors import CheckpointError
 from mlxglm.formats.opening import holds_gguf
-from mlxglm.system.files import chunks_of, replacing, size_of
-from mlxglm.system.transfer import Transfer
+from mlxglm.hub.hashes import GIT_BLOB, WHOLE, Digest
+from mlxglm.system.files import replacing
 
 MANIFEST_NAME = ".mlxglm-download.json"
 BUILD_MANIFEST = ".mlxglm-download-{}.json"  # with the name of the first part
@@ -25,18 +24,9 @@ class File(NamedTuple):
     nbytes: int
     digest: str  # as the Hub gives it: SHA-256 for a large file, and Git's SHA-1 blob id for a small one
 
-    def hasher(self) -> Any:
-        return hashlib.sha256() if len(self.digest) == 64 else hashlib.sha1(b"blob %d\0" % self.nbytes)
-
-    def matches(self, path: Path, transfer: Transfer) -> bool:
-        """Reads every byte."""
-        if not path.is_file() or size_of(path) != self.nbytes:
-            return False
-        hasher = self.hasher()
-        for chunk in chunks_of(path):
-            hasher.update(chunk)
-            transfer.advance(len(chunk))
-        return bool(hasher.hexdigest() == self.digest)
+    @property
+    def expected(self) -> Digest:
+        return Digest(WHOLE if len(self.digest) == 64 else GIT_BLOB, self.digest)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Is a checkpoint whole? If not, which files are at fault, and what repairs them?"""
+"""Checks that a checkpoint is whole, and names the files that are not."""
 
 import logging
 import shlex
@@ -14,13 +14,20 @@ from mlxglm.formats.gguf.chat_data import gguf_chat_data
 from mlxglm.formats.gguf.model import assemble_gguf
 from mlxglm.formats.opening import folder_of, holds_gguf, read_config, read_header
 from mlxglm.formats.safetensors_folder import assemble_folder, overlay_paths
-from mlxglm.formats.shards import DIGEST_KEY, FETCH_AGAIN, Shard, collector_paused, read_shard, shard_paths
-from mlxglm.formats.strays import OVERLAY_NAME, is_stray, read_index, without_strays
-from mlxglm.hub.hashes import HASHING_THREADS, digest_matches
-from mlxglm.hub.locate import BUILD_DEPTH, snapshot_of, snapshot_repo
-from mlxglm.hub.manifest import DIGEST, FILE_NAME, File, read_manifest
+from mlxglm.formats.shards import FETCH_AGAIN, Shard, collector_paused, shard_paths
+from mlxglm.formats.strays import is_stray, read_index, without_strays
+from mlxglm.hub.integrity import (
+    check_hashes,
+    cure_for,
+    expected_digests,
+    expected_files,
+    find_wrong_files,
+    hub_id_of,
+    refuse,
+)
+from mlxglm.hub.manifest import File, read_manifest
 from mlxglm.system.files import size_of, writing_in
-from mlxglm.system.transfer import ShowProgress, Transfer, quiet
+from mlxglm.system.transfer import ShowProgress, quiet
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +39,20 @@ class Verified(NamedTuple):
 
 def verify(location: Path, *, hashes: bool = False, progress: ShowProgress = quiet) -> Verified:
     """Raises one CheckpointError that names every file at fault. Uses no network."""
-    folder, expected = folder_of(location), _expected_files(location)
+    folder, expected = folder_of(location), expected_files(location)
     if holds_gguf(location):
         shards, faults = _check_files(part_paths(location), expected)
     else:
         shards, faults = _check_folder(folder, expected)
     hashed = {}
     if hashes:
-        intact = {folder / name: file for name, file in expected.items() if folder / name not in faults}
-        hashed = _check_hashes(intact, shards, progress)
-        faults |= {path: f"{path} does not match its hash." for path, matches in hashed.items() if not matches}
+        hashed = {folder / name: file.expected for name, file in expected.items() if folder / name not in faults}
+        hashed |= expected_digests(location, shards.values())
+        faults |= check_hashes(hashed, progress, afresh=True)
+    faults = find_wrong_files(location, shards.values(), progress) | faults
     if faults:
         _stop_vouching(location, faults)
-        raise CheckpointError("\n".join([*sorted(faults.values()), _cure(location, expected, faults)]))
+        refuse(location, faults)
     try:
         if holds_gguf(location):
             checkpoint = assemble_gguf(list(shards.values()))
@@ -52,11 +60,11 @@ def verify(location: Path, *, hashes: bool = False, progress: ShowProgress = qui
         else:
             checkpoint = assemble_folder(folder, read_json_object(folder / "config.json"), list(shards.values()))
     except CheckpointError as error:
-        raise CheckpointError(str(error).replace(FETCH_AGAIN, _cure(location, expected, {}))) from None
+        raise CheckpointError(str(error).replace(FETCH_AGAIN, cure_for(location, ()))) from None
     if hashes and (unknown := sorted(path for path in shards.keys() - hashed.keys() if not _is_unused(shards[path]))):
         raise CheckpointError(
             f"Every tensor is present, but {len(unknown)} of {len(shards)} shards have no recorded hash, among them "
-            f"{unknown[0]}. `mlxglm download {_hub_id(location)} --to {shlex.quote(str(folder))}` checks them "
+            f"{unknown[0]}. `mlxglm download {hub_id_of(location)} --to {shlex.quote(str(folder))}` checks them "
             "against the Hub."
         )
     return Verified(checkpoint, len(hashed))
@@ -80,23 +88,6 @@ def _check_folder(folder: Path, expected: Mapping[str, File]) -> tuple[dict[Path
     return {shard.path: shard for shard in shards} | overlay, faults
 
 
-def _expected_files(location: Path) -> dict[str, File]:
-    """From our manifest, or else from what the Hub client records: a blob's name, or a note beside a plain folder."""
-    if manifest := read_manifest(location):
-        return manifest.files
-    files, folder = {}, folder_of(location).absolute()
-    for path in part_paths(location) if holds_gguf(location) else (p for p in folder.glob("*") if not is_gguf(p)):
-        tops = [folder, *folder.parents[: BUILD_DEPTH if is_gguf(path) else 0]]
-        notes = [
-            top / ".cache/huggingface/download" / folder.relative_to(top) / f"{path.name}.metadata" for top in tops
-        ]
-        lines = next((note.read_text(errors="replace").splitlines() for note in notes if note.is_file()), [])
-        digest = path.readlink().name if path.is_symlink() and snapshot_of(folder) else "".join(lines[1:2])
-        if FILE_NAME.fullmatch(path.name) and DIGEST.fullmatch(digest):
-            files[path.name] = File(path.name, size_of(path), digest)
-    return files
-
-
 @collector_paused()
 def _check_files(paths: Sequence[Path], expected: Mapping[str, File]) -> tuple[dict[Path, Shard], dict[Path, str]]:
     shards, faults = {}, {}
@@ -116,22 +107,6 @@ def _check_files(paths: Sequence[Path], expected: Mapping[str, File]) -> tuple[d
     return shards, faults
 
 
-def _check_hashes(files: Mapping[Path, File], shards: Mapping[Path, Shard], progress: ShowProgress) -> dict[Path, bool]:
-    paths = sorted(
-        {*files, *(path for path, shard in shards.items() if DIGEST_KEY in shard.metadata and shard.tensors)}
-    )
-    transfer = Transfer("Hashing", sum(map(size_of, paths)), progress)
-
-    def matches(path: Path) -> bool:
-        try:
-            return files[path].matches(path, transfer) if path in files else digest_matches(shards[path], transfer)
-        except OSError as error:
-            log.warning("Cannot read %s: %s.", path, error.strerror)
-            return False
-
-    return dict(zip(paths, transfer.map(matches, paths, HASHING_THREADS), strict=True))
-
-
 def _stop_vouching(location: Path, faults: Mapping[Path, str]) -> None:
     """Damage need not change a file's size or time, so `download` learns of it from the manifest."""
     if read_manifest(location) is None:
@@ -144,31 +119,3 @@ def _stop_vouching(location: Path, faults: Mapping[Path, str]) -> None:
                 manifest.write(location)
     except DownloadError:
         log.warning("Cannot record the damage in %s. Delete the files named below before you download again.", folder)
-
-
-def _hub_id(location: Path) -> str:
-    """What to download, as far as the files say."""
-    if manifest := read_manifest(location):
-        return manifest.repo
-    snapshot = snapshot_of(folder_of(location))
-    repo_id = (snapshot and snapshot_repo(snapshot)) or "REPO"
-    return f"{repo_id}:{location.name}" if holds_gguf(location) else repo_id
-
-
-def _cure(location: Path, expected: Mapping[str, File], faults: Mapping[Path, str]) -> str:
-    where = shlex.quote(str(folder_of(location)))
-    is_overlay = [path.name == OVERLAY_NAME and path.name not in expected for path in faults]
-    if _was_converted(location):
-        return "Delete any file named above, and run the same `mlxglm convert` again."
-    if is_overlay and all(is_overlay):
-        return f"Run `mlxglm download --indexer {where}` to fetch the indexer again."
-    return f"Run `mlxglm download {_hub_id(location)} --to {where}`, which fetches only what is missing or damaged."
-
-
-def _was_converted(folder: Path) -> bool:
-    for path in shard_paths(folder):
-        try:
-            return path.name != OVERLAY_NAME and DIGEST_KEY in read_shard(path).metadata and not read_manifest(folder)
-        except CheckpointError:
-            continue
-    return False

@@ -3,19 +3,19 @@
 import logging
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 
 from mlxglm.experts.cluster import Cluster, owner_of, serve_experts
-from mlxglm.experts.drives import open_drives
 from mlxglm.experts.link import Link
 from mlxglm.experts.reader import Reader
 from mlxglm.experts.store import ExpertStore
 from mlxglm.formats.checkpoint import Checkpoint
-from mlxglm.formats.opening import open_checkpoint
 from mlxglm.loading.process import apply_limits
 from mlxglm.loading.resident import ResidentWeights
+from mlxglm.loading.sources import Sources
 from mlxglm.model.glm import Glm
 from mlxglm.model.mtp import MtpHead
 from mlxglm.ops.backends import choose_ops
@@ -32,37 +32,48 @@ log = logging.getLogger(__name__)
 class Loaded:
     model: Glm
     plan: Plan
-    checkpoint: Checkpoint
+    sources: Sources
     reader: Reader
+    stores: list[ExpertStore]
     cluster: Cluster | None
+    peer_identities: list[str]  # of the other Macs' files, where they are not known to equal ours
+
+    def check_files(self) -> None:
+        """Raises FileChangedError. Call it after computing something, and before using the result."""
+        self.sources.check(self.reader)
 
 
 def load_model(location: Path, settings: Settings, ops: Ops | None = None) -> Loaded:
     """Everything is checked and planned before anything is allocated. Use the model on the thread that loads it."""
-    checkpoint, machine = open_checkpoint(location), this_machine()
-    c = checkpoint.config
-    plan = plan_memory(measure_footprint(checkpoint), machine, settings).require_fit()
+    sources = Sources(location, settings.mirrors)
+    plan = plan_memory(measure_footprint(sources.checkpoint), this_machine(), settings).require_fit()
     if settings.prefers_mtp and not plan.mtp:
-        log.warning("Going without MTP: %s.", _why_no_mtp(checkpoint))
-    drives = open_drives(checkpoint, settings.mirrors)
-    link = Link(checkpoint.identity(on_any_disk=True)) if settings.macs > 1 else None
-    ops = ops or choose_ops(settings.backend, checkpoint.kinds)
-    apply_limits(plan, machine)
+        log.warning("Going without MTP: %s.", _why_no_mtp(sources.checkpoint))
+    return build_model(sources, settings, plan, ops)
 
-    reader = Reader(drives)
+
+def build_model(sources: Sources, settings: Settings, plan: Plan, ops: Ops | None = None) -> Loaded:
+    checkpoint, c = sources.checkpoint, sources.checkpoint.config
+    link = Link(sources.fingerprint) if settings.macs > 1 else None
+    peers = sorted(set(link.gather(sources.identity)) - {sources.identity}) if link else []
+    ops = ops or choose_ops(settings.backend, checkpoint.kinds)
+    apply_limits(plan, this_machine())
+
+    reader = Reader(sources.drives)
     weights = ResidentWeights(checkpoint, reader)
     weakref.finalize(weights, reader.close).atexit = False
-    store = _main_store(checkpoint, reader, ops, plan, link)
-    cluster = Cluster(link, store) if link else None
+    stores = [_main_store(checkpoint, reader, ops, plan, link)]
+    cluster = Cluster(link, stores[0]) if link else None
     mtp = None
     if plan.mtp:
         layouts = {c.layers: checkpoint.expert_layouts[c.layers]}
-        mtp = MtpHead(c, ops, weights, ExpertStore(c, layouts, reader, ops, plan.mtp_slots, c.experts_per_token))
+        stores.append(ExpertStore(c, layouts, reader, ops, plan.mtp_slots, c.experts_per_token))
+        mtp = MtpHead(c, ops, weights, stores[1])
     model = Glm(
         c,
         ops,
         weights,
-        cluster or store,
+        cluster or stores[0],
         mtp,
         context_length=plan.context_length,
         kv_dtype=getattr(mx, settings.kv_dtype),
@@ -71,20 +82,21 @@ def load_model(location: Path, settings: Settings, ops: Ops | None = None) -> Lo
     )
     if cluster:
         cluster.start()
-    return Loaded(model, plan, checkpoint, reader, cluster)
+    return Loaded(model, plan, sources, reader, stores, cluster, peers)
 
 
 def run_worker(location: Path, settings: Settings) -> None:
     """Compute this Mac's share of the experts until rank 0 stops."""
-    checkpoint, machine = open_checkpoint(location), this_machine()
+    sources, machine = Sources(location, settings.mirrors), this_machine()
+    checkpoint = sources.checkpoint
     plan = plan_worker(measure_footprint(checkpoint), machine, settings).require_fit()
-    drives = open_drives(checkpoint, settings.mirrors)
-    link = Link(checkpoint.identity(on_any_disk=True))
+    link = Link(sources.fingerprint)
+    link.gather(sources.identity)
     ops = choose_ops(settings.backend, checkpoint.kinds)
     apply_limits(plan, machine)
-    store = _main_store(checkpoint, Reader(drives), ops, plan, link)
+    store = _main_store(checkpoint, reader := Reader(sources.drives), ops, plan, link)
     log.info("Rank %d of %d caches up to %d experts.", link.rank, link.size, plan.expert_slots)
-    serve_experts(link, store)
+    serve_experts(link, store, partial(sources.check, reader))
 
 
 def _main_store(checkpoint: Checkpoint, reader: Reader, ops: Ops, plan: Plan, link: Link | None) -> ExpertStore:

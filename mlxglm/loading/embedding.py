@@ -1,32 +1,31 @@
 """Reads single rows of a matrix through the page cache, which suits small reads that repeat."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.errors import ReadError
 from mlxglm.experts.drives import Drive
+from mlxglm.experts.reader import Reader
 from mlxglm.formats.matrices import Matrix
-from mlxglm.formats.shards import Extent
 
 
-def read_rows(matrix: Matrix, rows: Sequence[int], drives: Sequence[Drive]) -> list[NDArray[np.uint8]]:
+def read_rows(matrix: Matrix, rows: Sequence[int], reader: Reader) -> list[NDArray[np.uint8]]:
     """The rows' bytes from each of the matrix's parts."""
-    return [_read_part(part, part.nbytes // matrix.rows, rows, drives) for part in matrix.parts]
-
-
-def _read_part(part: Extent, row_bytes: int, rows: Sequence[int], drives: Sequence[Drive]) -> NDArray[np.uint8]:
-    cause = "the file is shorter than when it was opened"
-    for path in (drive.paths[part.path] for drive in drives if part.path in drive.paths):
-        try:
-            with Path(path).open("rb", buffering=0) as file:
-                data = b"".join([os.pread(file.fileno(), row_bytes, part.offset + row * row_bytes) for row in rows])
-        except OSError as error:
-            cause = error.strerror or str(error)
-            continue
-        if len(data) == len(rows) * row_bytes:
-            return np.frombuffer(data, np.uint8)
-    raise ReadError(f"Could not read {part.path}: {cause}. Check the drive, then run `mlxglm verify`.")
+    parts: list[NDArray[np.uint8]] = []
+    for path, start, nbytes in matrix.parts:
+        row_bytes, cause = nbytes // matrix.rows, ""
+        offsets = [start + row * row_bytes for row in rows]
+        holders: list[Drive] = [drive for drive in reader.drives if path in drive.paths]
+        for drive in sorted(holders, key=lambda holder: holder.dropped):
+            try:
+                data = reader.call(drive, path, partial(drive.read_rows, path, offsets, row_bytes))
+                parts.append(np.frombuffer(data, np.uint8))
+                break
+            except OSError as error:
+                cause = error.strerror or str(error)
+        else:
+            raise ReadError(f"Could not read {path}: {cause}. Check the drive, then run `mlxglm verify`.")
+    return parts

@@ -8,12 +8,11 @@ import mlx.core as mx
 
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.chat.vocabulary import check_token_ids
-from mlxglm.errors import RequestError
+from mlxglm.errors import FileChangedError, RequestError
 from mlxglm.formats.opening import read_config
 from mlxglm.hub.locate import locate
-from mlxglm.loading.build import load_model
+from mlxglm.loading.build import Loaded, load_model
 from mlxglm.model.cache import KVCache
-from mlxglm.model.glm import Glm
 from mlxglm.settings import Settings, parse_switch
 from mlxglm.sizes import parse_size
 
@@ -44,8 +43,8 @@ class LayerCaches:
 class Model:
     """Call it only on the thread that loaded it."""
 
-    def __init__(self, glm: Glm) -> None:
-        self._glm = glm
+    def __init__(self, loaded: Loaded) -> None:
+        self._glm, self._check_files = loaded.model, loaded.check_files
 
     def make_cache(self) -> list[LayerCaches]:
         return [LayerCaches(self._glm.make_cache())]
@@ -56,7 +55,15 @@ class Model:
             raise RequestError(f"The model takes token ids of shape [1, tokens], not {tokens.dtype} {tokens.shape}.")
         ids: list[int] = tokens[0].tolist()  # type: ignore[assignment]
         check_token_ids(ids, self._glm.config.vocab, "tokens")
-        return self._glm.logits(ids, (cache or self.make_cache())[0].latents)[None]
+        latents = (cache or self.make_cache())[0].latents
+        length = latents.length
+        try:
+            logits = self._glm.logits(ids, latents)
+            self._check_files()
+        except FileChangedError:
+            latents.commit(length)
+            raise
+        return logits[None]
 
 
 def load(
@@ -87,7 +94,7 @@ def load(
     location = locate(os.fspath(path_or_hub_id))
     read_config(location)  # First, so that another model is not reported as a wrong tokenizer.
     chat = ChatTokenizer(location)
-    model = Model(load_model(location, settings).model)
+    model = Model(load_model(location, settings))
     from mlxglm.loading.mlx_lm_tokenizer import Tokenizer  # Only now, since importing mlx-lm takes seconds.
 
     return model, Tokenizer(chat)

@@ -68,7 +68,7 @@ class ResidentWeights:
         tiles = []
         for first in range(0, len(tokens), TILE_TOKENS):
             ids = tokens[first : first + TILE_TOKENS]
-            parts = read_rows(table, ids, self._reader.drives)
+            parts = read_rows(table, ids, self._reader)
             tiles.append(dequantize(_pack(parts, Placement(len(ids), table.cols, table.encoding, ()))))
             mx.async_eval(tiles[-1])
         return mx.concatenate(tiles) if len(tiles) > 1 else tiles[0]

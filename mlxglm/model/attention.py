@@ -50,11 +50,12 @@ class Attention:
         outputs = []
         for segment, own_rows, position, groups in tile.stretches:
             table = segment.cache.write(self.table, position, take(latents, own_rows))
+            first = min(segment.cache.first_rows.get(self.table, 0), position)
             if len(groups) > 1 and not groups[-1].sparse:
                 table = table[: groups[-1].end].astype(mx.float32)  # once, and not for each group
             for rows, start, end, sparse, closes_batch in groups:
                 selected = segment.selections[start] if sparse else None
-                outputs.append(self.ops.attend(take(q, rows), table[:end], selected, self.c.kv_rank))
+                outputs.append(self.ops.attend(take(q, rows), table[first:end], selected, self.c.kv_rank))
                 if closes_batch:
                     mx.eval(outputs)
         return mx.concatenate(outputs) if len(outputs) > 1 else outputs[0]

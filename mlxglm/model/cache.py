@@ -26,6 +26,7 @@ class KVCache:
         self.dtype, self._capacity, self._expected = dtype, capacity, expected
         self._length = 0
         self.tables: dict[str, mx.array] = {}  # name -> [positions, width]
+        self.first_rows: dict[str, int] = {}  # for a table that lacks its earlier rows, as the MTP layer's may
 
     @property
     def length(self) -> int:

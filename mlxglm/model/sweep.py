@@ -38,12 +38,13 @@ class Stack:
 class Sweep:
     """A layer-major forward pass: it finishes each layer for all tokens, so it reads an expert at most once.
 
-    Between layers it holds no slot, and `x`, `layers_done` and the segments are its whole state. It never changes
+    Between layers it holds no slot, and `x`, its place and the segments are its whole state. It never changes
     a cache's length: the caller commits what it keeps.
     """
 
     def __init__(self, stack: Stack, segments: Sequence[Segment], x: mx.array, layers_done: int = 0) -> None:
         self.stack, self.segments, self.x, self.layers_done = stack, list(segments), x, layers_done
+        self.attended = False  # `x` has been through the next layer's attention, whose experts then failed to load.
         self.tiles = self._cut()
 
     @property
@@ -51,16 +52,18 @@ class Sweep:
         return self.layers_done == len(self.stack.layers)
 
     def step(self) -> None:
-        """Runs the next layer."""
+        """Runs the next layer. After a ReadError the state is still sound, and it may be called again."""
         layer = self.stack.layers[self.layers_done]
         experts = routed_experts(self.stack.experts, layer.number, self.x.shape[0])
         with experts if layer.router else nullcontext() as routed_sum:
             began = time.perf_counter()
-            self.x = layer.attend(self.x, self.tiles)
+            if not self.attended:
+                self.x = layer.attend(self.x, self.tiles)
+                self.attended = True
             began = self._time("attention", began)
             self.x = layer.feed_forward(self.x, routed_sum)
             self._time("mlp", began)
-        self.layers_done += 1
+        self.layers_done, self.attended = self.layers_done + 1, False
 
     def rows_of(self, segment: Segment) -> mx.array:
         return self._split(self.x)[self.segments.index(segment)]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from mlxglm.encodings import Kind
 from mlxglm.encodings.grouped import FLOATS
-from mlxglm.errors import SettingsError
+from mlxglm.errors import NonFiniteError, SettingsError
 from mlxglm.formats.layout import Placement
 from mlxglm.ops.codebooks import load_codebook
 from mlxglm.ops.hadamard import hadamard_rotate
@@ -103,6 +103,8 @@ class CpuOps:
         for end, (query, weight) in enumerate(zip(_floats(q), _floats(weights), strict=True), first + 1):
             dots = all_keys[:end] @ query.T
             scores = np.maximum(dots, 0, out=dots) @ weight
+            if not np.isfinite(scores.sum()):
+                raise NonFiniteError("indexer score")
             cut = np.partition(scores, -count)[-count]
             keep = scores > cut
             keep[np.flatnonzero(scores == cut)[: count - np.count_nonzero(keep)]] = True

@@ -133,7 +133,7 @@ def _itemize(footprint: Footprint, machine: Machine, settings: Settings, context
         "kv": settings.batch * kv,
         "mtp_kv": settings.batch * mtp_kv,
         "prefill": span_state + (2 + footprint.is_rotated) * span * 4 * c.hidden + workspace,
-        "prefix_cache": 0 if settings.prompt_cache == "off" else prefix_cache,
+        "prefix_cache": 0 if settings.prompt_cache in ("off", "unfinished") else prefix_cache,
         "allocator_cache": min(ALLOCATOR_CACHE, workspace),
         "runtime_reserve": RUNTIME_RESERVE,
     }

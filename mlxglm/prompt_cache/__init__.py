@@ -1,1 +1,1 @@
-"""The prompt cache: what attention remembers of earlier prompts, in memory and on disk."""
+"""Prefix caching: the KV cache of earlier prompts, in memory and on disk."""

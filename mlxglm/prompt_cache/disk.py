@@ -1,17 +1,18 @@
 """The prompt cache's tier on disk, for one checkpoint with one set of settings."""
 
-import hashlib
-import json
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from mlxglm.prompt_cache import folder
 from mlxglm.prompt_cache.entry import Entry, read_entry, write_entry
+from mlxglm.prompt_cache.scope import Scope
+from mlxglm.sizes import format_size
+from mlxglm.system.files import write_small_file
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +22,35 @@ SIBLINGS_TRIED = 64  # the most recent blocks that are opened to find a partial 
 class DiskTier:
     """One background thread makes every change, in the order asked. Only the engine's thread calls the methods."""
 
-    def __init__(
-        self, root: Path, scope: Mapping[str, object], model: Path, limit_bytes: int, queue_bytes: int
-    ) -> None:
-        """`scope` is everything that an entry's numbers depend on, besides its tokens."""
-        self._root, self._limit_bytes, self._queue_bytes = root, limit_bytes, queue_bytes
-        self._scope = hashlib.sha256(json.dumps(scope, sort_keys=True).encode()).hexdigest()[:32]
-        self._description = json.dumps({"model": str(model), **scope})
+    def __init__(self, root: Path, scope: Scope, limit_bytes: int, queue_bytes: int) -> None:
+        self._root, self.limit_bytes, self._queue_bytes = root, limit_bytes, queue_bytes
+        self._scope, self._description = scope
         self.saving = True
         self._pending: dict[Path, Entry] = {}
         self._changed = threading.Condition()  # guards `_pending`
         self._room_bytes = 0  # may be written before the folder is measured again
+        self._root_descriptor: int | None = None  # held open, so that a new folder cannot get its inode
+        self._is_described = self._warned_of_pins = False
         self._writer = ThreadPoolExecutor(1, "mlxglm-cache")
+
+    def describe(self) -> None:
+        """Brings an existing scope's description up to date with the model's files."""
+        with suppress(OSError):
+            write_small_file(self._root / self._scope / folder.DESCRIPTION, self._description)
+
+    def was_cleared(self) -> bool:
+        """Whether the folder has been deleted since the last call. Writes that were waiting have then failed."""
+        if self._root_descriptor is None:
+            with suppress(OSError):
+                self._root_descriptor = os.open(self._root, os.O_RDONLY)
+            return False
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self._root_descriptor), self._root.stat()):
+                return False
+        self.flush()
+        os.close(self._root_descriptor)
+        self._root_descriptor, self._is_described = None, False
+        return True
 
     def has(self, parent: str, key: str) -> bool:
         path = self._path(parent, key)
@@ -56,6 +74,13 @@ class DiskTier:
 
     def put(self, entry: Entry) -> None:
         """Waits only while too much is already waiting to be written."""
+        if self.saving and self._root_descriptor is None:
+            try:
+                for directory in (self._root.parent, self._root):
+                    directory.mkdir(0o700, parents=True, exist_ok=True)
+                self._root_descriptor = os.open(self._root, os.O_RDONLY)
+            except OSError as error:
+                self._stop_saving(error)
         if not self.saving:
             return
         path = self._path(entry.parent, entry.key)
@@ -65,18 +90,16 @@ class DiskTier:
         self._later(lambda: self._write(path, entry), lambda: self._settle(path))
 
     def touch(self, chain: list[tuple[str, str]], *, pin: bool) -> None:
-        """Mark a conversation as used, its first blocks last, so that it is evicted from its end."""
+        """Marks the blocks as used now, and then evicts others if the folder is full."""
 
         def change() -> None:
-            for parent, key in reversed(chain):
+            for parent, key in chain:
                 with suppress(FileNotFoundError):
                     os.utime(self._path(parent, key))
                     if pin:
                         self._path(parent, key).with_suffix(folder.PIN_SUFFIX).touch(0o600)
             if self._room_bytes < 0:
-                # Measure again after a tenth at most, since another process may be writing too.
-                used = folder.trim(self._root, self._limit_bytes * 9 // 10)
-                self._room_bytes = min(self._limit_bytes // 10, self._limit_bytes - used)
+                self._trim()
 
         self._later(change)
 
@@ -89,6 +112,9 @@ class DiskTier:
 
     def close(self) -> None:
         self._writer.shutdown()
+        if self._root_descriptor is not None:
+            os.close(self._root_descriptor)
+            self._root_descriptor = None
 
     def _path(self, parent: str, key: str) -> Path:
         return self._root / self._scope / parent / f"{key}{folder.ENTRY_SUFFIX}"
@@ -109,23 +135,35 @@ class DiskTier:
                 if self.saving:
                     change()
             except OSError as error:
-                self.saving = False
-                log.warning("No longer saving prompts in %s: %s. What is there stays in use.", self._root, error)
+                self._stop_saving(error)
             finally:
                 then()
 
         self._writer.submit(guarded)
 
+    def _stop_saving(self, error: OSError) -> None:
+        self.saving = False
+        log.warning("No longer saving prompts in %s: %s. What is there stays in use.", self._root, error)
+
+    def _trim(self) -> None:
+        free, pinned = folder.trim(self._root / self._scope, self.limit_bytes)
+        self._room_bytes = min(free, self.limit_bytes // 10)  # Another process may be writing too.
+        if pinned > self.limit_bytes // 2 and not self._warned_of_pins:
+            self._warned_of_pins = True
+            log.warning(
+                "%s of prompts are pinned in %s, so it may grow past --cache-size. `mlxglm cache clear` frees them.",
+                format_size(pinned),
+                self._root,
+            )
+
     def _write(self, path: Path, entry: Entry) -> None:
         scope = self._root / self._scope
         try:
-            for directory in (self._root.parent, self._root, scope, path.parent):
-                directory.mkdir(0o700, parents=True, exist_ok=True)
-            if not (description := scope / folder.DESCRIPTION).exists():
-                temporary = description.with_suffix(f".{os.getpid()}")
-                temporary.touch(0o600)
-                temporary.write_text(self._description, encoding="utf-8")
-                temporary.replace(description)
+            for directory in (scope, path.parent):
+                directory.mkdir(0o700, exist_ok=True)
+            if not self._is_described:
+                write_small_file(scope / folder.DESCRIPTION, self._description)
+                self._is_described = True
             write_entry(path, entry, self._scope)
         except FileNotFoundError:
             return  # Another process cleared the folder just now.

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from mlxglm.prompt_cache.keys import key_of
+from mlxglm.prompt_cache.keys import PAUSED, key_of
 
-FORMAT = 1
+FORMATS = ("1", "2")  # The second is only for a prefill that was paused inside a layer.
 TEMPORARY_SUFFIX = ".tmp"
 
 
@@ -27,17 +27,24 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
 
+    @property
+    def is_finite(self) -> bool:
+        return all(_is_finite(array) for array in self.arrays.values() if array.dtype.kind == "f" and array.size)
+
 
 def write_entry(path: Path, entry: Entry, scope: str) -> None:
     """By rename, and readable by the user alone. `scope` names the checkpoint and the settings."""
     tensors = entry.arrays | {"tokens": np.array(entry.tokens, np.int32)}
-    metadata = {"format": str(FORMAT), "scope": scope, "crc32": _checksum(tensors)}
+    metadata = {"format": FORMATS["attended" in tensors], "scope": scope, "crc32": _checksum(tensors)}
     descriptor, name = tempfile.mkstemp(TEMPORARY_SUFFIX, dir=path.parent)
     os.close(descriptor)
     temporary = Path(name)
     try:
         save_file(tensors, temporary, metadata)
         temporary.chmod(0o600)
+        if entry.parent == PAUSED:  # It replaces an earlier one, which a power cut must not take with it.
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
         temporary.replace(path)
     except SafetensorError as error:
         raise (OSError if path.parent.exists() else FileNotFoundError)(str(error)) from None
@@ -56,11 +63,20 @@ def read_entry(path: Path, scope: str, *, tokens_only: bool = False) -> Entry:
     except (SafetensorError, KeyError, TypeError) as error:
         raise ValueError(str(error)) from None
     entry = Entry(path.parent.name, path.stem, tokens, tensors)
-    if (metadata.get("format"), metadata.get("scope")) != (str(FORMAT), scope):
+    if metadata.get("format") not in FORMATS or metadata.get("scope") != scope:
         raise ValueError("it belongs to another checkpoint or format")
     if not intact or key_of(entry.parent, tokens) != entry.key:
         raise ValueError("its checksum is wrong")
+    if not entry.is_finite:
+        raise ValueError("it holds values that are not finite")
     return entry
+
+
+def _is_finite(array: NDArray[Any]) -> bool:
+    """By the floats' bits, since NumPy takes halves one at a time. NaN and infinity have the largest of either sign."""
+    limits = np.array([np.inf, -np.inf], array.dtype)
+    views = zip((f"i{array.itemsize}", f"u{array.itemsize}"), limits, strict=True)
+    return all(array.view(integers).max() < limit.view(integers) for integers, limit in views)
 
 
 def _checksum(tensors: dict[str, NDArray[Any]]) -> str:

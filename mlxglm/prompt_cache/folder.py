@@ -5,8 +5,11 @@ and nothing worse can happen.
 """
 
 import json
+import math
+import os
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,8 +18,7 @@ from typing import NamedTuple
 
 import platformdirs
 
-from mlxglm.prompt_cache.entry import FORMAT
-from mlxglm.prompt_cache.keys import PAUSED
+from mlxglm.prompt_cache.keys import PAUSED, ROOT
 
 ENTRY_SUFFIX = ".safetensors"
 PIN_SUFFIX = ".pin"  # an empty file beside an entry
@@ -42,18 +44,39 @@ class ScopeSummary:
 
 
 def cache_root(cache_dir: Path | None) -> Path:
-    return (cache_dir or platformdirs.user_cache_path("mlxglm")) / f"prompts-v{FORMAT}"
+    return (cache_dir or platformdirs.user_cache_path("mlxglm")) / "prompts-v1"
 
 
-def trim(root: Path, limit_bytes: int) -> int:
-    """Delete the entries used longest ago, pinned ones aside, and return the bytes that remain."""
-    files = sorted(file for scope in root.glob("*") for file in _stored_files(scope))
-    total = sum(file.nbytes for file in files)
-    for file in files:
-        if total > limit_bytes and not file.pinned:
+def trim(scope: Path, limit_bytes: int) -> tuple[int, int]:
+    """Evicts entries of every scope until a tenth of the limit is free. Returns the bytes free, and those pinned.
+
+    Pinned entries always stay. Those of `scope` count against the limit, up to half of it, and others do not count.
+    """
+    scopes = {folder: list(_stored_files(folder)) for folder in scope.parent.glob("*")}
+    pinned = {folder: sum(file.nbytes for file in files if file.pinned) for folder, files in scopes.items()}
+    ranked = sorted(item for files in scopes.values() for item in _ranked(files) if not item[1].pinned)
+    free = limit_bytes - min(pinned.get(scope, 0), limit_bytes // 2) - sum(file.nbytes for _, file in ranked)
+    for _, file in ranked:
+        if free < limit_bytes // 10:
             delete(file.path)
-            total -= file.nbytes
-    return total
+            free += file.nbytes
+    return free, sum(pinned.values())
+
+
+def _ranked(files: list[StoredFile]) -> list[tuple[tuple[float, float], StoredFile]]:
+    """Lower ranks go first. A block outranks all its descendants, so what stays of a prompt is a prefix."""
+    children = defaultdict(list)
+    for file in files:
+        children[file.path.parent.name].append(file)
+    reached = [(file, 0) for file in children[ROOT]]
+    for file, depth in reached:
+        reached += [(child, depth + 1) for child in children.pop(file.path.stem, [])]
+    ranks = {file: (file.last_used, -math.inf) for file in children[PAUSED]}
+    newest_child: dict[str, float] = {}
+    for file, depth in reversed(reached):
+        used, parent = max(file.last_used, newest_child.get(file.path.stem, 0)), file.path.parent.name
+        ranks[file], newest_child[parent] = (used, -depth), max(used, newest_child.get(parent, 0))
+    return [(ranks.get(file, (0, 0)), file) for file in files]  # One whose parent is gone is of no use.
 
 
 def delete(path: Path) -> None:
@@ -86,8 +109,11 @@ def summarize(root: Path) -> list[ScopeSummary]:
 
 
 def clear(root: Path) -> None:
+    """The folder is renamed first, so that a running engine can add nothing to it meanwhile."""
     with suppress(FileNotFoundError):
-        shutil.rmtree(root)
+        shutil.rmtree(root) if root.is_symlink() else root.rename(root.with_name(f".cleared-{os.getpid()}"))
+    for leftover in root.parent.glob(".cleared-*"):
+        shutil.rmtree(leftover)
 
 
 def _stored_files(scope: Path) -> Iterator[StoredFile]:

@@ -28,7 +28,7 @@ class MemoryTier:
         return self._clock + CREDIT * conversation_tokens
 
     def put(self, entry: Entry, expiry: int, depth: int) -> None:
-        """Or only renew it. It is not kept if everything else outranks it."""
+        """Stores the entry, or raises its rank if it is there. Then evicts the lowest ranks, which may include it."""
         name, rank = (entry.parent, entry.key), (expiry, -depth)
         if name not in self._ranks:
             self._children.setdefault(entry.parent, {})[entry.key] = entry
@@ -37,6 +37,10 @@ class MemoryTier:
         self._ranks[name] = max(rank, self._ranks.get(name, rank))
         while self._used_bytes > self.capacity_bytes:
             self.remove(*min(self._ranks, key=self._ranks.__getitem__))
+
+    def clear(self) -> None:
+        for parent, key in list(self._ranks):
+            self.remove(parent, key)
 
     def remove(self, parent: str, key: str) -> None:
         if self._ranks.pop((parent, key), None) is not None:

@@ -2,9 +2,13 @@
 
 import asyncio
 import time
+import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -14,7 +18,6 @@ from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
 from mlxglm.engine.sequence import Sequence
-from mlxglm.errors import RequestError
 from mlxglm.server.api_request import Json
 from mlxglm.server.apis.adapter import Adapter
 from mlxglm.server.apis.chat_completions import ChatCompletion
@@ -22,7 +25,7 @@ from mlxglm.server.apis.completions import Completion
 from mlxglm.server.apis.errors import error_body
 from mlxglm.server.apis.messages import Message
 from mlxglm.server.apis.responses import Response
-from mlxglm.server.body import MAX_BYTES, parse_body
+from mlxglm.server.body import BodyReader, parse_body
 from mlxglm.server.failure import Failure, explain
 from mlxglm.server.generation import usage_of
 from mlxglm.server.guard import Guard
@@ -38,6 +41,7 @@ APIS: dict[str, type[Adapter]] = {
     "/v1/responses": Response,
 }
 MAX_COUNTED_TOKENS = 1 << 20
+T = TypeVar("T")
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_FILES = {"/": "index.html", "/page.css": "page.css", "/chat.js": "chat.js", "/gauges.js": "gauges.js"}
@@ -57,10 +61,11 @@ class Server:
         self._guard = Guard(options, loopback)
         self._monitor = Monitor(engine, options)
         self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
+        self._bodies = BodyReader()
         self._started = int(time.time())
         self._refusal: Exception | None = None
 
-        self.app = web.Application(middlewares=[self._observe], client_max_size=MAX_BYTES)
+        self.app = web.Application(middlewares=[self._observe])
         self.app.on_response_prepare.append(self._guard.add_cors_headers)
         self.app.on_cleanup.append(self._stop_workers)
         self.app.add_routes(
@@ -104,10 +109,12 @@ class Server:
         except ConnectionError:
             return web.Response(status=_CLIENT_LEFT)
         except Exception as error:
-            return _error_response(request, explain(error))
+            failure = explain(error)
+            traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle that is collected late.
+            return _error_response(request, failure)
 
     async def _generate(self, api: type[Adapter], request: web.Request) -> web.StreamResponse:
-        adapter, requests = await asyncio.wrap_future(self._workers.submit(self._prepare, api, await _read(request)))
+        adapter, requests = await self._use_body(request, partial(self._prepare, api))
         if self._refusal is not None:
             return _error_response(request, Failure(503, str(self._refusal)))
         sequences = request[_SEQUENCES] = self._engine.submit(*requests)
@@ -121,14 +128,20 @@ class Server:
     def _prepare(self, api: type[Adapter], raw: bytes) -> tuple[Adapter, list[Request]]:
         adapter, engine = api(parse_body(raw), self._options.model_name), self._engine
         context = engine.plan.context_length
-        return adapter, build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context)
+        requests = build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context)
+        adapter.request = replace(adapter.request, prompt="")  # Messages may hold megabytes of images.
+        return adapter, requests
+
+    async def _use_body(self, request: web.Request, use: Callable[[bytes], T]) -> T:
+        async with self._bodies.read(request) as raw:
+            return await asyncio.wrap_future(self._workers.submit(use, raw))
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         def count(raw: bytes) -> int:
             asked = Message(parse_body(raw), self._options.model_name).request
             return len(encode_prompt(asked, self._tokenizer, self._options.thinking, MAX_COUNTED_TOKENS).ids)
 
-        tokens = await asyncio.wrap_future(self._workers.submit(count, await _read(request)))
+        tokens = await self._use_body(request, count)
         return web.json_response({"input_tokens": tokens})
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -145,7 +158,7 @@ class Server:
         return {**openai, **anthropic, "context_length": self._engine.plan.context_length}
 
     async def _health(self, request: web.Request) -> web.Response:
-        if (problem := self._engine.failure or self._refusal) is not None:
+        if (problem := self._engine.failure or self._refusal or self._engine.stall) is not None:
             return web.json_response({"status": "unavailable", "message": str(problem)}, status=503)
         return web.json_response({"status": "ok"})
 
@@ -161,15 +174,6 @@ class Server:
 
 async def _page(request: web.Request) -> web.FileResponse:
     return web.FileResponse(_PAGE / _PAGE_FILES[request.path], headers=_PAGE_HEADERS)
-
-
-async def _read(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BYTES, request.content_length or 0)
-    try:
-        return await request.read()
-    except web.RequestPayloadError:
-        raise RequestError("The body does not match its Content-Encoding or Transfer-Encoding.") from None
 
 
 def _error_response(request: web.Request, failure: Failure) -> web.Response:

@@ -1,15 +1,64 @@
-"""From a request's bytes to a JSON object that is safe to walk."""
+"""Reading a request's body, and parsing it into a JSON object that is safe to walk."""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
+from aiohttp import web
+
 from mlxglm.chat.arguments import strict_json
-from mlxglm.errors import RequestError
+from mlxglm.errors import BusyError, RequestError
 from mlxglm.server.api_request import Json
 
 MAX_BYTES = 32 << 20
 MAX_DEPTH = 100
 MAX_SEPARATORS = 2_000_000  # Checked before parsing, since a parsed value can take thirty times its bytes.
 MAX_VALUES = 200_000  # Bounds the time that checking the fields takes.
+SMALL_BYTES = 256 << 10
+MAX_WAITING = 128  # larger bodies, for their turn
+UPLOAD_SECONDS = 60  # for the start of a body, and again for the rest once its turn has come
+
+
+class BodyReader:
+    """Bounds the memory that bodies take: large ones are read and used one at a time, and the rest wait unread."""
+
+    def __init__(self) -> None:
+        self._turn, self._waiting = asyncio.Lock(), 0
+
+    @asynccontextmanager
+    async def read(self, request: web.Request) -> AsyncIterator[bytes]:
+        if (request.content_length or 0) > MAX_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BYTES, request.content_length or 0)
+        start = await _read_past(request, SMALL_BYTES, b"")
+        if len(start) <= SMALL_BYTES:
+            yield start
+            return
+        if self._waiting >= MAX_WAITING:
+            raise BusyError(f"{MAX_WAITING} large requests are already being received. Try again later.")
+        self._waiting += 1
+        try:
+            async with self._turn:
+                if len(body := await _read_past(request, MAX_BYTES, start)) > MAX_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(MAX_BYTES, len(body))
+                yield body
+        finally:
+            self._waiting -= 1
+
+
+async def _read_past(request: web.Request, nbytes: int, start: bytes) -> bytes:
+    """Extends `start` to the end of the body, or until it has more than `nbytes`."""
+    chunks, total = [start], len(start)
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            while total <= nbytes and (chunk := await request.content.read(SMALL_BYTES)):
+                chunks.append(chunk)
+                total += len(chunk)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"The body did not arrive within {UPLOAD_SECONDS} s.") from None
+    except web.RequestPayloadError:
+        raise RequestError("The body does not match its Content-Encoding or Transfer-Encoding.") from None
+    return b"".join(chunks)
 
 
 def parse_body(raw: bytes) -> Json:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
@@ -17,15 +18,18 @@ from mlxglm.errors import SettingsError, ShutdownError
 from mlxglm.server.app import Server
 from mlxglm.server.guard import is_loopback
 from mlxglm.server.options import ServerOptions
+from mlxglm.system.signals import set_exit_deadline, stop_signals
 
 logger = logging.getLogger(__name__)
+
+_http_logger = logger.getChild("http")
 
 GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 
 
 def serve(load: Callable[[], Engine], tokenizer: ChatTokenizer, options: ServerOptions) -> None:
-    """Serves until SIGINT or SIGTERM, or until the engine fails for good, which is then raised. Main thread only.
+    """Serves until SIGINT, SIGTERM or SIGHUP, or until the engine fails for good, which is then raised. Main thread only.
 
     The port is bound first, so that a port in use does not cost a load. Clients wait in its backlog meanwhile.
     """
@@ -51,8 +55,14 @@ async def _serve_until_signal(
     engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
 ) -> None:
     signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+
+    def note(number: int) -> None:
+        if not signals:
+            set_exit_deadline()
+        signals.append(number)
+
+    for number in (signal.SIGINT, *stop_signals()):
+        asyncio.get_running_loop().add_signal_handler(number, note, number)
 
     async with serving(engine, tokenizer, options, listener) as server:
         host, port = listener.getsockname()[:2]
@@ -78,7 +88,10 @@ async def serving(
     """On leaving, requests that still run are told why they end, and the engine is closed."""
     try:
         server = Server(engine, tokenizer, options, loopback=is_loopback(listener.getsockname()[0]))
-        runner = web.AppRunner(server.app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+        _http_logger.addFilter(_is_our_fault)
+        runner = web.AppRunner(
+            server.app, handler_cancellation=True, access_log=None, logger=_http_logger, shutdown_timeout=0.5
+        )
         await runner.setup()
         try:
             await web.SockSite(runner, listener).start()
@@ -90,6 +103,11 @@ async def serving(
             await runner.cleanup()
     finally:
         await asyncio.to_thread(engine.close)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client is told of its own malformed request, and a traceback would tell the operator nothing."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def _reason_to_stop(engine: Engine) -> ShutdownError:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedRandom
@@ -70,6 +71,19 @@ def replacing(path: Path) -> Iterator[BufferedRandom]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_small_file(path: Path, text: str) -> None:
+    """By rename, and readable by the user alone. Several processes may write it at once."""
+    descriptor, name = tempfile.mkstemp(".tmp", ".", path.parent)
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 def chunks_of(path: Path, offset: int = 0) -> Iterator[bytes]:

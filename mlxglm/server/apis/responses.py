@@ -1,15 +1,19 @@
 """OpenAI's Responses: the answer, as output items that are added, grow and are done."""
 
+import json
 import time
 from typing import Any
 
 from mlxglm.chat.parser import ToolCall
 from mlxglm.engine.reply import Delta
+from mlxglm.errors import RequestError
 from mlxglm.server.api_request import Json
 from mlxglm.server.apis.adapter import Events, arguments_json, derive_id
 from mlxglm.server.apis.responses_request import read_request
 from mlxglm.server.failure import Failure
 from mlxglm.server.generation import Usage
+
+MAX_ECHOED_CHARACTERS = 1 << 19
 
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: Json = {
@@ -34,6 +38,9 @@ _TEXT_ITEMS: dict[str, tuple[str, Json, Json]] = {
 class Response:
     def __init__(self, body: Json, model_name: str) -> None:
         self.request = read_request(body)
+        for name in ("metadata", "reasoning", "text", "tool_choice"):  # The context bounds the other echoed fields.
+            if len(json.dumps(body.get(name))) > MAX_ECHOED_CHARACTERS:
+                raise RequestError(f"{name} may have {MAX_ECHOED_CHARACTERS:,} characters of JSON.", name)
         self._items: list[Json] = []
         self._events_sent = 0
         self._reasoning_tokens = 0

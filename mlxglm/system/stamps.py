@@ -1,0 +1,19 @@
+"""Telling whether a file has changed, without reading it."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """Any write changes `ctime_ns`, which `cp -p` and `touch` cannot set back. A remount keeps all four."""
+
+    inode: int
+    nbytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def stamp_of(file: Path | str | int) -> Stamp:
+    status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
