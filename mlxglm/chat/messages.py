@@ -98,7 +98,7 @@ def _call(call: Any, where: str) -> Json:
 
 
 def _arguments(arguments: Any) -> Json:
-    """Never an error: a client sends a broken call again on every later turn."""
+    """A call's arguments as an object. It never raises, since a client resends a broken call on every turn."""
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

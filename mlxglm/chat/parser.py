@@ -120,7 +120,7 @@ class ReplyParser:
         self._trailing_space.append(text[len(words) :])
 
     def _call(self) -> Waits[None]:
-        """After `<tool_call>`, which may open a call or be only a mention of the tag."""
+        """Parses what follows `<tool_call>`, which may open a call or be only a mention of the tag."""
         self._call_text = [CALL]
         name, piece = yield from self._name()
         stray_closer = piece == VALUE_END and self._is_name(name)
@@ -175,7 +175,7 @@ class ReplyParser:
             yield from self._unfinished(name, arguments)
 
     def _value(self) -> Waits[tuple[str | None, str]]:
-        """After `</arg_key>`: the value, or None if there is none to be had, and the last piece read."""
+        """Reads a value after `</arg_key>`. Returns it, or None if it is missing, and the last piece read."""
         text, piece = yield from self._until_tag()
         opened = piece == VALUE and not text.strip()  # Without its opener, a value may hold no tag.
         parts = [] if opened else [text]
@@ -195,7 +195,7 @@ class ReplyParser:
         return None, piece
 
     def _malformed(self, name: str, piece: str) -> Waits[None]:
-        """A call that has a closer but no reading becomes content."""
+        """Turns a call that is closed but cannot be parsed into content."""
         while piece not in (CALL_END, END):
             piece = yield from self._read()
         text = "".join(self._call_text)
@@ -205,7 +205,7 @@ class ReplyParser:
             yield from self._unfinished(name, None)
 
     def _unfinished(self, name: str, arguments: dict[str, str] | None) -> Waits[None]:
-        """The output ends in a call. It stands only if the model stopped with nothing missing but the closer."""
+        """Handles output that ends inside a call, which counts only if it lacks nothing but its closing tag."""
         while (yield from self._read()) != END:
             pass
         if arguments is not None and name in self._parameters and not self._truncated:
@@ -230,7 +230,7 @@ class ReplyParser:
         return "".join(parts), piece
 
     def _read(self, markers: Sequence[str] = _TAGS) -> Waits[str]:
-        """The next piece of a call, whose text is kept in case it turns out to be none."""
+        """Reads the next piece of a call, and keeps its text in case the call turns out to be content."""
         piece = yield from self._scanner.read(markers)
         self._call_text.append(piece)
         return piece

@@ -63,13 +63,13 @@ class Template:
 
 
 def _opening_pattern(specials: Collection[str]) -> re.Pattern[str]:
-    """A special token's first character, before its second or before something that a template may cut away."""
+    """Matches a special token's first character, where the rest follows or a template may join it on."""
     starts = sorted({special[:2] for special in specials})
     return re.compile("|".join(rf"{re.escape(start[0])}(?={re.escape(start[1:])}|[\s<]|\Z)" for start in starts))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """jinja's own filter sorts keys and escapes HTML."""
+    """The `tojson` filter as transformers defines it. jinja's own sorts keys and escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -78,7 +78,7 @@ class Vocabulary:
         return token_id
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Empty for an id without a token."""
+        """The token's bytes, which are empty for an id without a token."""
         if token_id in self._added:
             return self._added[token_id].encode()
         spelling: str = self._tokenizer.id_to_token(token_id) or ""

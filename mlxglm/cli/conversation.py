@@ -28,7 +28,7 @@ def converse(
     max_tokens: int | None,
     system: str | None,
 ) -> None:
-    """Until the input ends. Each turn sends the whole conversation, whose start the engine has in its prompt cache."""
+    """Chats until the input ends. Each turn sends the whole conversation, whose start is in the prompt cache."""
     notes = Console(stderr=True, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
     opening = [{"role": "system", "content": system}] if system else []
     messages = list(opening)

@@ -63,7 +63,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _kernels(backend: str, checkpoint: "Checkpoint", *, every_kind: bool) -> Iterator[Finding]:
-    """With `every_kind`, a Mac checks the kernels of every build, so that its owner can know before a download."""
+    """Checks and times the checkpoint's kernels, or on a Mac with `every_kind`, those of every build."""
     import mlx.core as mx
 
     from mlxglm.encodings import KINDS
@@ -88,7 +88,7 @@ def _kernels(backend: str, checkpoint: "Checkpoint", *, every_kind: bool) -> Ite
 
 
 def _fallback_cost(expert_seconds: dict[str, float]) -> str:
-    """Stock MLX has to decode every weight that a token uses, and the time for that is nearly proportional."""
+    """Forecasts a token's compute on stock MLX, by scaling one expert's time to all the weights it uses."""
     from mlxglm.formats import names
     from mlxglm.formats.config import GLM_5_2 as c
 

@@ -129,7 +129,7 @@ def sampling_flags(
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
 ) -> Values:
-    """Only those that were given: the checkpoint's generation_config.json has the defaults."""
+    """The sampling values that were given. The checkpoint has the defaults for the others."""
     values = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p, "seed": seed}
     return {name: value for name, value in values.items() if value is not None}
 

@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 
 
 def find_model(model: str, values: Values, chat_template: Path | None = None) -> Launch:
-    """`mlx.launch` starts the same command on every Mac, so on any rank but 0 this becomes a worker, and exits."""
+    """Locates the model and opens its tokenizer. On a rank above 0 it runs a worker instead, and exits."""
     from mlxglm.chat import ChatTokenizer
     from mlxglm.formats.opening import read_config
     from mlxglm.hub.locate import locate

@@ -50,7 +50,7 @@ def serve(
 
 
 def _name_of(model: str) -> str:
-    """Clients see this, so it leaves out where the files are."""
+    """The model's name for clients, which leaves out where its files are."""
     from mlxglm.formats.gguf.builds import build_stem
 
     path = Path(model).expanduser()

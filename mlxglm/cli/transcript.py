@@ -31,7 +31,9 @@ class PlainTranscript:
 
 
 class Transcript:
-    """A terminal can redraw only what is on its screen. So each finished block is printed for good, and only the
+    """Renders a streamed reply as Markdown.
+
+    A terminal can redraw only what is on its screen. So each finished block is printed for good, and only the
     open one is live. Anything but a terminal gets the content as plain text, and the reasoning goes to stderr.
     """
 

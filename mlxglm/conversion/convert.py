@@ -47,6 +47,10 @@ def convert(source: Path, out: Path, encoding: Literal["g64", "row"] = "g64", pr
         existing = _existing_shards(out, encoding)
         if not existing:
             _refuse_to_replace(out, side_files)
+        for name in plan:
+            (out / f".{name}.tmp").unlink(missing_ok=True)  # left by a run that was killed
+        missing = sum(output_bytes(recipes) for name, recipes in plan.items() if not (out / name).exists())
+        require_space(out, missing, "choose a folder on another volume")
         hashes = _hash_sources(source, shards, progress)
         inputs = {name: _inputs_digest(recipes, hashes) for name, recipes in plan.items()}
         _refuse_other_source(existing, stamp, inputs)
@@ -54,9 +58,7 @@ def convert(source: Path, out: Path, encoding: Literal["g64", "row"] = "g64", pr
         wanted = {name: recipes for name, recipes in plan.items() if name not in finished}
         for name in wanted:
             (out / name).unlink(missing_ok=True)
-            (out / f".{name}.tmp").unlink(missing_ok=True)  # left by a run that was killed
         total, remainder = (sum(map(output_bytes, part.values())) for part in (plan, wanted))
-        require_space(out, remainder, "choose a folder on another volume")
         transfer = Transfer("Converting", total, progress, done=total - remainder)
         for name, recipes in wanted.items():
             write_shard(out / name, recipes, {SOURCE_KEY: stamp, INPUTS_KEY: inputs[name]}, read_extent, transfer)

@@ -63,7 +63,7 @@ def _bands(recipe: Recipe) -> list[range]:
 
 
 def _write_at(descriptor: int, data: bytes, offset: int) -> None:
-    """A disk that fills up takes part of a write, and only the next one fails."""
+    """Writes all of `data`. A disk that fills up takes part of a write, and fails only the next one."""
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written

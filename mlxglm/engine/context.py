@@ -39,7 +39,7 @@ class Prefill:
 
 
 class Context:
-    """While the sequence decodes, the KV cache holds all of its tokens but the last."""
+    """A sequence's KV cache, sampler and drafting state. In decoding the cache holds all tokens but the last."""
 
     def __init__(self, sequence: Sequence, cache: KVCache, sampler: Sampler, mtp: MtpHead | None) -> None:
         self.sequence, self.cache, self.sampler, self._mtp = sequence, cache, sampler, mtp

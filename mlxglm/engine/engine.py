@@ -28,7 +28,7 @@ IDLE_POLL_SECONDS = 0.5
 
 
 class Engine:
-    """Any thread may call any method."""
+    """The thread-safe front of the engine."""
 
     def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
         """Returns when the model is loaded."""

@@ -11,7 +11,7 @@ from mlxglm.errors import ShutdownError
 
 
 class Follower:
-    """Starts from the first token, however late it is made. A sequence may have any number of followers."""
+    """Reads a sequence's log from its first token, however late it is made. A sequence may have several."""
 
     def __init__(self, sequence: Sequence, tokenizer: ChatTokenizer, index: int = 0) -> None:
         self.sequence = sequence

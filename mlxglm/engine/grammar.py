@@ -133,7 +133,7 @@ def call_openings(tokenizer: ChatTokenizer, names: Iterable[str]) -> list[list[i
 
 
 class ForcedStart:
-    """One of `openings`, and then anything."""
+    """Allows one of `openings`, and then anything."""
 
     def __init__(self, openings: Sequence[Sequence[int]], size: int) -> None:
         self._rests = openings

@@ -31,7 +31,7 @@ Outcomes = dict[Sequence, Outcome]
 
 
 class ModelRunner:
-    """It only reads the sequences. If a step raises, no sequence's KV cache has grown."""
+    """Owns the model and the KV caches, and never changes a sequence. If a step raises, no cache has grown."""
 
     def __init__(
         self, loaded: Loaded, settings: Settings, tokenizer: ChatTokenizer, prompt_cache: PromptCache | None
@@ -177,7 +177,7 @@ class ModelRunner:
         return outcomes
 
     def _save(self, context: Context) -> None:
-        """The main layers' rows were checked as they were computed. The MTP layer's are computed here."""
+        """Fills the MTP cache, and saves the rows unless a file that it read for them has changed."""
         context.fill_mtp_cache()
         try:
             self.loaded.check_files()

@@ -27,7 +27,7 @@ class DiskRate(NamedTuple):
 
 
 def measure_disk(location: Path, seconds: float = 0.25) -> DiskRate:
-    """From the folder's shards, or if it has no large ones, from a scratch file on the same volume. Raises OSError."""
+    """Times reads from the folder's shards, or else from a scratch file on the same volume. Raises OSError."""
     folder = folder_of(location)
     if shards := [path for path in (*shard_paths(folder), *gguf_files(folder)) if _is_solid(path.stat())]:
         return _read_at_random(random.sample(shards, min(len(shards), 32)), seconds)
@@ -45,7 +45,7 @@ def measure_disk(location: Path, seconds: float = 0.25) -> DiskRate:
 
 
 def _is_solid(status: os.stat_result) -> bool:
-    """Holes in a file would read at the speed of memory."""
+    """Whether a file is large and has no holes, which would read at the speed of memory."""
     return status.st_size >= SCRATCH_READS * READ_BYTES and status.st_blocks * 512 >= 0.9 * status.st_size
 
 

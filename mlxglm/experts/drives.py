@@ -17,7 +17,7 @@ _SHORTER = "the file is shorter than when it was opened"
 
 
 class Drive:
-    """Opened for reading only. Any thread may read."""
+    """One folder of shards, opened for reading only. Any thread may read."""
 
     def __init__(self, folder: Path, paths: dict[str, str]) -> None:
         self.folder = folder

@@ -61,7 +61,7 @@ class _Lane:
 
 
 class Reader:
-    """Each drive serves pieces in the order asked, so the first expert arrives early and compute can start."""
+    """A pool of reading threads. Each drive serves pieces in the order asked, so the first expert arrives early."""
 
     def __init__(self, drives: Sequence[Drive]) -> None:
         self.drives = drives
@@ -149,7 +149,7 @@ class Reader:
         return [lane for lane in self._lanes if not lane.drive.dropped and path in lane.drive.paths]
 
     def _enqueue(self, piece: _Piece) -> None:
-        """On the drive that would finish it first. The primary remains the last resort for shards only it has."""
+        """Queues a piece on the drive that would finish it first, or on the primary if no other has its shard."""
         lane = self._lanes[0]
         if len(self._lanes) > 1 and (holders := self._holders(piece.read.path)):
             lane = min(holders, key=lambda holder: holder.seconds_for(piece.nbytes))

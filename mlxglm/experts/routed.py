@@ -21,7 +21,7 @@ RoutedSum = Callable[[mx.array, Routes, Callable[[], mx.array]], mx.array]
 
 @contextmanager
 def routed_experts(source: Source, layer: int, tokens: int) -> Iterator[RoutedSum]:
-    """Enter before the layer's attention, so that a long prompt's reads can hide behind it."""
+    """Gives a layer's MoE function. Enter it before attention, so that a long prompt's reads overlap with that."""
     with source.visit(layer, tokens) as visit:
         yield partial(_routed_sum, visit)
 

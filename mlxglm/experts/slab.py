@@ -18,7 +18,7 @@ class Slot(NamedTuple):
 
 
 def allocate_slots(count: int, slot_bytes: int) -> list[Slot]:
-    """`slot_bytes` is a whole number of pages."""
+    """Allocates `count` page-aligned slots. `slot_bytes` is a whole number of pages."""
     slots: list[Slot] = []
     while len(slots) < count:
         in_block = min(count - len(slots), max(1, BLOCK_BYTES // slot_bytes))

@@ -33,7 +33,7 @@ class SizeClass(NamedTuple):
 
 
 class ExpertStore:
-    """Between visits each slot is free, ready or abandoned. Only the thread that made the store may use it.
+    """The expert cache. Between visits each slot is free, ready or abandoned. Use it on one thread only.
 
     The working slots have the largest size. A smaller expert may pass through one, but never stays in it.
     """
@@ -209,7 +209,7 @@ class LayerVisit:
             raise
 
     def _take_a_cached_slot(self) -> None:
-        """Hits that the policy dropped hold their slots until their round, and can leave none free before it."""
+        """Evicts a cached expert, for when every other slot is held by a hit of a later round."""
         if not self._own.ready:
             raise self._store.reader.stall or ReadError("Stalled reads held every slot. Send the request again.")
         key, slot = self._own.ready.popitem()

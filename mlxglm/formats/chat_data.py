@@ -41,7 +41,7 @@ def read_source(path: Path, cure: str) -> Source:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file: converted checkpoints often lack one."""
+    """A JSON side file, or an empty object if it is absent, as it often is from converted checkpoints."""
     return read_json_object(path) if path.exists() else {}
 
 
@@ -54,7 +54,7 @@ def _eos_ids(path: Path) -> list[int]:
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """Older files write a token as an object."""
+    """The text of `eos_token` and its kin. Older files write a token as an object."""
     tokens = {key: value for key, value in config.items() if key.endswith("_token")}
     texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in tokens.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}

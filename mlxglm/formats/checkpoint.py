@@ -20,7 +20,7 @@ HASHED_WHOLE_BYTES = 16 << 20
 
 
 class Checkpoint:
-    """Every tensor that the model needs is present."""
+    """A checkpoint's config, matrices and experts. Making one checks that every needed tensor is present."""
 
     @collector_paused()
     def __init__(
@@ -58,18 +58,18 @@ class Checkpoint:
 
     @cached_property
     def kinds(self) -> set[Kind]:
-        """Of the matrices that are multiplied, which are all but the embedding."""
+        """The encodings of the matrices that are multiplied, which are all but the embedding."""
         routed = {matrix.encoding.kind for layer in self.experts.values() for expert in layer for matrix in expert}
         return routed | {matrix.encoding.kind for name, matrix in self.matrices.items() if name != names.EMBEDDING}
 
     @property
     def mtp_is_broken(self) -> bool:
-        """One int4 scale a row rounds the embedding half of `eh_proj` to zero, and almost no draft is accepted."""
+        """Whether `eh_proj` is per-row int4, which zeroes half of it, so that almost no draft is accepted."""
         eh_proj = self.matrices.get(f"{names.layer_prefix(self.config.layers)}eh_proj.weight")
         return eh_proj is not None and eh_proj.is_per_row_int4
 
     def identity(self, *, on_any_disk: bool = False) -> str:
-        """Changes when the config or the weights do.
+        """A quick hash of the config and the weights, which can miss damage inside a large shard.
 
         A large shard counts by its header, samples of its bytes and its modification time. `on_any_disk` leaves
         out the time, so that copies agree.
@@ -82,7 +82,7 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _mtp_experts(self) -> int:
-        """Pruning the trunk often leaves the MTP layer all its experts, so its router gives their number."""
+        """The number of experts in the MTP layer, which keeps all of them when only the trunk is pruned."""
         c = self.config
         bias = self.tensors.get(f"{names.layer_prefix(c.layers)}mlp.gate.e_score_correction_bias")
         return prod(bias.shape) if bias and c.experts_per_token <= prod(bias.shape) <= MAX_EXPERTS else c.experts
@@ -136,7 +136,7 @@ class Checkpoint:
         ]
 
     def _find_rotated_layers(self) -> set[int]:
-        """A layer's input is rotated once for all its experts, so they must agree."""
+        """The layers whose experts are E8. Refuses a layer that mixes E8 with other encodings."""
         misplaced = [name for name, matrix in self.matrices.items() if matrix.encoding.kind.rotated]
         rotated = set()
         for layer, experts in self.experts.items():
@@ -154,7 +154,7 @@ class Checkpoint:
 
 
 def shard_fingerprint(shard: Shard) -> bytes:
-    """Of every byte of a small shard, and of the header and eight spread samples of a large one."""
+    """A hash of every byte of a small shard, or of the header and eight samples of a large one."""
     digest, path = hashlib.sha256(shard.header_sha256.encode()), str(shard.path)
     if shard.nbytes <= HASHED_WHOLE_BYTES:
         digest.update(read_extent(Extent(path, 0, shard.nbytes)))

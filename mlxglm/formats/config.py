@@ -56,7 +56,7 @@ class Config:
         return self.kv_rank + self.rope_dim
 
     def fingerprint(self) -> bytes:
-        """Saved prompts are found by a hash of this, so its keys must never change."""
+        """The config as canonical JSON. Saved prompts are found by its hash, so its keys must never change."""
         fields = {"sparse_layers" if name == "moe_layers" else name: value for name, value in vars(self).items()}
         return json.dumps(fields, sort_keys=True).encode()
 

@@ -40,13 +40,13 @@ class Placement(NamedTuple):
 
     @property
     def row_bytes(self) -> tuple[int, ...]:
-        """Of one row, at each of the offsets."""
+        """The bytes that one row takes in each of the matrix's parts."""
         kind, group, dtype = encoding = self.encoding
         grouped = (-(-self.cols // group) * WIDTHS[dtype] for _ in range(kind.group_tensors))
         return encoding.row_bytes(self.cols), *grouped
 
     def take_rows(self, first: int, count: int) -> "Placement":
-        """The offsets stay aligned if `first` is a multiple of ALIGNMENT."""
+        """The placement of some of the rows. Its offsets stay aligned if `first` is a multiple of ALIGNMENT."""
         offsets = (offset + first * nbytes for offset, nbytes in zip(self.offsets, self.row_bytes, strict=True))
         return Placement(count, self.cols, self.encoding, tuple(offsets))
 

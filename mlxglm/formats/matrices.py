@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
         return sum(part.nbytes for part in self.parts)
 
     def split(self, count: int) -> list["Matrix"]:
-        """Into that many equal runs of rows."""
+        """Cuts the matrix into that many equal runs of rows."""
         rows, cols, encoding, whole = self
         runs = [
             [build(Extent, (path, start, nbytes // count)) for start in range(offset, offset + nbytes, nbytes // count)]
@@ -50,7 +50,7 @@ class Matrix(NamedTuple):
 
 
 def find_matrix(tensors: Mapping[str, Tensor], name: str, rows: int, cols: int) -> Matrix:
-    """Raises KeyError with the name of a tensor that is absent."""
+    """Infers a matrix's encoding from its tensors. Raises KeyError with the name of one that is absent."""
     weights = tensors[name]
     parts: tuple[Extent, ...] = (weights.extent,)
     encoding: Encoding | str

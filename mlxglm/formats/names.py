@@ -69,7 +69,7 @@ def from_omlx(c: Config, name: str) -> str:
 
 
 def is_whole_mtp(c: Config, present: Container[str]) -> bool:
-    """Judged by the names alone, in any layout."""
+    """Whether these names include a whole MTP layer, in any layout."""
     at = f"{layer_prefix(c.layers)}mlp."
     halves = all(f"{layer_prefix(c.layers)}self_attn.{half}.weight" in present for half in ("embed_q", "unembed_out"))
     ways = (
@@ -82,7 +82,7 @@ def is_whole_mtp(c: Config, present: Container[str]) -> bool:
 
 
 def is_router(name: str) -> bool:
-    """The one matrix that Colibri containers keep in float32."""
+    """Whether it names a router, the one matrix that Colibri containers keep in float32."""
     return name.endswith(".mlp.gate.weight")
 
 

@@ -15,7 +15,7 @@ from mlxglm.formats.shards import Shard, collector_paused, read_shard, shard_pat
 
 
 def location_of(path: Path) -> Path:
-    """From a checkpoint's folder, or any part of a GGUF."""
+    """A checkpoint's location, given its folder or any part of a GGUF."""
     if not path.is_dir():
         return part_paths(path)[0]
     return path if shard_paths(path) and (path / "config.json").exists() else only_build(path) or path
@@ -42,7 +42,7 @@ def read_config(location: Path) -> Config:
 
 
 def read_chat_data(location: Path, *, with_template: bool) -> ChatData:
-    """Needs no weights: a folder's side files will do, or a GGUF's first part."""
+    """The tokenizer, template and stop ids. It needs only the side files, or a GGUF's first part."""
     if holds_gguf(location):
         return gguf_chat_data(read_part(location))
     return folder_chat_data(location, with_template=with_template)

@@ -21,7 +21,7 @@ from mlxglm.formats.strays import read_shards
 
 
 def open_folder(folder: Path) -> Checkpoint:
-    """With the indexer overlay that was stored for it elsewhere, if it needs one."""
+    """Opens a folder's checkpoint, with any indexer overlay that was stored for it elsewhere."""
     raw_config = read_json_object(folder / "config.json")
     config = parse_config(raw_config, str(folder / "config.json"))
     shards = read_shards(config, folder, shard_paths(folder))
@@ -31,7 +31,7 @@ def open_folder(folder: Path) -> Checkpoint:
 
 
 def assemble_folder(folder: Path, raw_config: Mapping[str, Any], shards: Sequence[Shard]) -> Checkpoint:
-    """Reads no file, so the shards may be the headers of a remote repository."""
+    """Builds a checkpoint from its shards' headers. It reads no file, so they may be remote."""
     config = parse_config(raw_config, str(folder / "config.json"))
     _refuse_other_modes(folder, raw_config)
     tensors, declared = merge_tensors(shards), _declared_formats(shards)
@@ -125,7 +125,7 @@ def _format_names(matrix: Matrix) -> tuple[str, ...]:
 
 
 def _likely_missing(shards: Iterable[Shard], family: str) -> str:
-    """Nothing lists a container's shards, but they are numbered without gaps."""
+    """Guesses which shards are missing, from gaps in their numbers."""
     present = {shard.path.name for shard in shards}
     expected: list[str] = []
     for name in present:

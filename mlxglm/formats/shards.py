@@ -74,7 +74,7 @@ class Shard:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Records hold no cycles, yet the collector would scan them again and again as their number grows."""
+    """Pauses the garbage collector, which would scan a growing number of records again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -23,7 +23,7 @@ class Destination:
         return self.folder / file.name
 
     def partial(self, file: File) -> Path:
-        """Named by the hash, so that only the same content is ever resumed."""
+        """The path of an unfinished file. It is named by the hash, so that only the same content is resumed."""
         if self.blobs:
             return self.blobs / f"{file.digest}.incomplete"
         return self.folder / f".{file.digest}.incomplete"
@@ -54,7 +54,7 @@ class Destination:
 
 
 def choose_destination(hub_id: str, to: Path | None, revision: str | None) -> tuple[Repo, Destination]:
-    """An earlier download is continued where it is, at its own revision, even if the repository has moved on."""
+    """Picks the revision and the folder. An earlier download is continued in place, at its own revision."""
     repo_id, build = locate.split_model(hub_id)
     to = to and to.expanduser().resolve()
     if to and (snapshot := locate.snapshot_of(to)) and (cached := locate.snapshot_repo(snapshot)) != repo_id:

@@ -100,13 +100,13 @@ def _survey(repo: Repo, destination: Destination, progress: ShowProgress) -> Man
 
 
 def _contradicts_record(file: File, path: Path) -> bool:
-    """The manifest goes by modification times, which a copy can keep."""
+    """Whether the file changed or failed since it was hashed. The manifest's times miss a `cp -p`."""
     record = read_record(stamp := stamp_of(path))
     return record is not None and (record.stamp, record.hashes.get(file.expected.kind)) != (stamp, file.digest)
 
 
 def _refuse_other_checkpoint(repo: Repo, folder: Path, checked: dict[str, int]) -> None:
-    """Containers all name their shards alike. Damage explains a few wrong hashes, but not another size."""
+    """Refuses a folder whose shards belong to another checkpoint. A few wrong hashes are only damage."""
     paths = [path for path in shard_paths(folder) if path.name != OVERLAY_NAME or path.name in repo.files]
     if repo.build:  # Other builds may lie beside it.
         paths = [folder / name for name in repo.files]
@@ -167,7 +167,7 @@ def _remember(repo: Repo, folder: Path) -> None:
 def _fetch_all(
     repo: Repo, files: Sequence[File], destination: Destination, manifest: Manifest, transfer: Transfer
 ) -> None:
-    """A file with a wrong hash does not hold up the rest."""
+    """Fetches the files in parallel. One with a wrong hash does not hold up the rest."""
     manifest_lock = threading.Lock()
     partial_locks = {file.digest: threading.Lock() for file in files}  # Equal files share a partial file.
 

@@ -24,7 +24,7 @@ REHASH_BYTES = 64 * 10**9  # of files that changed after a good check; more woul
 
 
 def expected_files(location: Path) -> dict[str, File]:
-    """From our manifest, or else from what the Hub client records: a blob's name, or a note beside a plain folder."""
+    """The files' sizes and hashes, from our manifest or else from the Hub client's blob names and notes."""
     if manifest := read_manifest(location):
         return manifest.files
     files, folder = {}, folder_of(location).absolute()
@@ -41,7 +41,7 @@ def expected_files(location: Path) -> dict[str, File]:
 
 
 def expected_digests(location: Path, shards: Iterable[Shard]) -> dict[Path, Digest]:
-    """For each shard that has a recorded hash. Those that mlxglm wrote carry their own."""
+    """The digest that each shard should have, where one is recorded. Shards that mlxglm wrote carry their own."""
     files, folder, digests = expected_files(location), folder_of(location), {}
     for shard in shards:
         if shard.path.parent == folder and shard.path.name in files:

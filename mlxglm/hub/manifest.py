@@ -50,20 +50,20 @@ class Manifest:
 
 
 def manifest_path(location: Path) -> Path:
-    """Builds may share a folder, so each GGUF has its own."""
+    """Where a checkpoint's manifest is. Builds may share a folder, so each GGUF has its own."""
     return (
         location.with_name(BUILD_MANIFEST.format(location.name)) if holds_gguf(location) else location / MANIFEST_NAME
     )
 
 
 def builds_with_manifests(folder: Path) -> list[Path]:
-    """Their first parts, which may not have arrived yet."""
+    """The first parts of the builds that have a manifest here. They may not have arrived yet."""
     prefix, suffix = BUILD_MANIFEST.split("{}")
     return [folder / path.name[len(prefix) : -len(suffix)] for path in folder.glob(BUILD_MANIFEST.format("?*"))]
 
 
 def read_manifest(location: Path) -> Manifest | None:
-    """None if it is absent or damaged: a download rebuilds it by hashing the files."""
+    """The manifest, or None if it is absent or damaged. A download rebuilds it by hashing the files."""
     try:
         raw = json.loads(manifest_path(location).read_bytes())
         if raw["version"] > MANIFEST_VERSION:

@@ -23,7 +23,7 @@ CONNECTIONS = 16
 
 
 def remote_checkpoint(hub_id: str) -> Checkpoint:
-    """Its paths are `owner/name/file` and do not exist, so it serves for planning only."""
+    """A checkpoint made from a repository's headers. Its paths do not exist, so it serves for planning only."""
     repo_id, build = split_model(hub_id)
     return inspect_repo(list_repo(repo_id, AUDITED_REVISIONS.get(repo_id)).choose_build(build))
 

@@ -108,7 +108,7 @@ def _check_files(paths: Sequence[Path], expected: Mapping[str, File]) -> tuple[d
 
 
 def _stop_vouching(location: Path, faults: Mapping[Path, str]) -> None:
-    """Damage need not change a file's size or time, so `download` learns of it from the manifest."""
+    """Marks damaged files as unchecked in the manifest, so that `download` fetches them again."""
     if read_manifest(location) is None:
         return
     folder = folder_of(location)

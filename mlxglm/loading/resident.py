@@ -63,7 +63,7 @@ class ResidentWeights:
         return layer in self._rotated_layers
 
     def embed(self, tokens: Sequence[int]) -> mx.array:
-        """Rows are read when needed: two small reads a token, for memory that holds 45 more experts."""
+        """Reads the tokens' embedding rows from disk. That frees memory for 45 more experts."""
         table = self._matrices[names.EMBEDDING]
         tiles = []
         for first in range(0, len(tokens), TILE_TOKENS):

@@ -66,7 +66,7 @@ class Sources:
 
     @property
     def identity(self) -> str:
-        """Equal on two Macs only if their files are known to be."""
+        """A hash that is equal on two Macs only if their files are known to be."""
         ids = [sorted(file.hashes.items())[:1] or file.stamp for file in self.files.values()]
         return hashlib.sha256(json.dumps([self.fingerprint, ids]).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, absorbed: queries move into the latent space, so keys and values are never expanded."""
+"""Multi-head latent attention (MLA), absorbed: queries move into the latent space, so keys are never expanded."""
 
 import mlx.core as mx
 

@@ -1,4 +1,4 @@
-"""The sparse-attention indexer: a cheap score that picks the positions each query attends to."""
+"""The indexer of DeepSeek sparse attention (DSA): a cheap score that picks the positions each query attends to."""
 
 import mlx.core as mx
 

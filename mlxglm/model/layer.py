@@ -1,4 +1,4 @@
-"""One decoder layer: attention, then a dense MLP or a mixture of experts."""
+"""One decoder layer: attention, then a dense MLP or a mixture of experts (MoE)."""
 
 import mlx.core as mx
 
@@ -27,7 +27,7 @@ class Router:
 
 
 class Layer:
-    """Its two halves are separate calls, so that a long prompt's caller can let go of the input between them."""
+    """A decoder layer. Its halves are separate calls, so that a long prompt's input can be freed between them."""
 
     def __init__(self, c: Config, ops: Ops, weights: Weights, number: int, *, sparse_attention: bool) -> None:
         prefix = layer_prefix(number)
@@ -48,7 +48,7 @@ class Layer:
         return by_tiles(lambda tile, x: x + self.self_attn(self.attention_input(x), tiles[tile]), x)
 
     def feed_forward(self, x: mx.array, routed_sum: RoutedSum | None) -> mx.array:
-        """The result is evaluated."""
+        """The dense MLP or the MoE, with its residual. The result is evaluated."""
         v = by_tiles(lambda _, x: self.ops.norm(x, self.post_attention_layernorm, self.eps), x)
 
         def unrouted() -> mx.array:

@@ -32,7 +32,7 @@ class MtpHead:
         self.stack = Stack(c, ops, [self.layer], norm, experts, sparse_attention=False)
 
     def fill_cache(self, cache: KVCache, start: int, next_tokens: Sequence[int], states: mx.array) -> None:
-        """Fill cache rows from `start` on. That needs neither attention nor experts."""
+        """Computes this layer's KV cache rows from `start` on, which needs neither attention nor experts."""
         attention = self.layer.self_attn
         for first in range(0, len(next_tokens), TILE_TOKENS):
             rows = slice(first, first + TILE_TOKENS)

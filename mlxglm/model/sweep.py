@@ -82,7 +82,7 @@ class Sweep:
                 self.deal_selections(other, other.joined_selections())
 
     def deal_selections(self, segment: Segment, rows: mx.array) -> None:
-        """Deal out one row for each of the segment's sparse queries to the groups that attend together."""
+        """Hands each group of queries its rows of the segment's selected positions."""
         first, segment.selections = segment.start + segment.count - rows.shape[0], {}
         for stretch in (s for tile in self.tiles for s in tile.stretches if s.segment is segment):
             for _, start, end, sparse, _ in stretch.groups:

@@ -21,7 +21,7 @@ NO_CPU_KERNELS = (
 
 
 def choose_ops(backend: str, kinds: Collection[Kind] = KINDS.values()) -> Ops:
-    """`kinds` are those of the matrices that it will multiply. Metal's kernels are checked for them alone."""
+    """The named back end. Metal's kernels are checked only for `kinds`, the encodings that it will multiply."""
     # Newer GPUs would round the factors of large float32 products, the router's too. MLX reads this at the first one.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
     if backend == "reference":

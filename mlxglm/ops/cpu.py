@@ -40,7 +40,7 @@ class _Matrix(ctypes.Structure):
 
 @cache
 def load_library() -> ctypes.CDLL | None:
-    """None if the kernels were not compiled at install, or this processor has neither AVX2 nor NEON."""
+    """The C kernels, or None if they were not compiled or this processor has neither AVX2 nor NEON."""
     spec = importlib.util.find_spec("mlxglm.ops._cpu_kernels")
     if spec is None:
         return None
@@ -167,7 +167,7 @@ def _floats(x: mx.array) -> Floats:
 
 
 def _address(array: Any) -> int:
-    """Of a contiguous NumPy or MLX array."""
+    """The address of a contiguous NumPy or MLX array."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array))
 
 
@@ -190,7 +190,7 @@ def _kind_number(kind: Kind) -> int:
 
 @cache
 def _codebook(name: str) -> NDArray[np.uint8]:
-    """As `Matrix` takes it, and aligned so that no entry straddles two cache lines."""
+    """The codebook as `Matrix` takes it, aligned so that no entry straddles two cache lines."""
     values = load_codebook(name)
     data = np.frombuffer(values.astype(np.int8) if values.ndim == 1 else values, np.uint8)
     room = np.empty(data.size + 64, np.uint8)

@@ -8,6 +8,6 @@ from numpy.typing import NDArray
 
 
 def to_host(array: mx.array) -> NDArray[Any]:
-    """A view, not a copy. An error in an evaluation that NumPy started would abort the process, so this starts it."""
+    """Evaluates an array and views it in NumPy. An error in an evaluation that NumPy starts aborts the process."""
     mx.eval(array)
     return np.asarray(array)

@@ -23,7 +23,7 @@ PACKED_TOKENS = 16
 
 
 class MetalOps(ReferenceOps):
-    """The reference does the work of any kernel that is not in `kernels`. A block-quantized kind's go by its name."""
+    """Uses the kernels named in `kernels`, and stock MLX for the rest. A block kernel is named after its kind."""
 
     name = "metal"
 

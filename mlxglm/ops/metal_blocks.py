@@ -118,7 +118,7 @@ def _plan(tasks: int, tokens: int, rows: int, cols: int, matrices: int, staged_p
 
 
 def _codebook_words(kind: Kind) -> NDArray[np.uint32]:
-    """As pieces.h reads it. It has eight words or more, since MLX passes fewer in another address space."""
+    """The codebook as pieces.h reads it, in eight words or more: MLX passes fewer in another address space."""
     if kind.codebook is None:
         return np.zeros(8, np.uint32)
     values = load_codebook(kind.codebook)

@@ -17,7 +17,7 @@ FOLDER = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "kernels" / "m
 def load_kernel(
     name: str, inputs: list[str], output: str, *headers: str, variant: tuple[str, str] | None = None
 ) -> Kernel:
-    """A variant is a name and the source that follows the headers. MLX tells kernels apart by their names alone."""
+    """Defines a kernel. A variant is a name, by which MLX tells kernels apart, and source after the headers."""
     source, header = _read(f"{name}.metal"), "".join(map(_read, ("common.h", *headers)))
     if variant:
         name, header = f"{name}_{variant[0]}", header + variant[1]

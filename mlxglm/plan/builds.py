@@ -35,7 +35,7 @@ class Build(NamedTuple):
 
 
 def published_builds() -> list[Build]:
-    """The smallest first."""
+    """Every published build, the smallest first."""
 
     def unsloth(name: str, nbytes: int, resident_gb: float, quality: Quality | None = None) -> Build:
         return Build(name, f"unsloth/GLM-5.2-GGUF:{name}", nbytes, _gguf(nbytes, resident_gb), quality)
@@ -58,7 +58,7 @@ def published_builds() -> list[Build]:
 
 
 def _gguf(nbytes: int, resident_gb: float) -> Footprint:
-    """Whatever is not resident is taken to be equal experts."""
+    """Estimates a GGUF's footprint from its size, taking whatever is not resident to be equal experts."""
     c, layers = GLM_5_2, len(GLM_5_2.moe_layers)
     unrouted = round(resident_gb * 1e9) - _INDEXER_BYTES + _EMBEDDING_BYTES
     expert = (nbytes - unrouted - _INDEXER_BYTES - _MTP_UNROUTED_BYTES - _UNUSED_BYTES) // ((layers + 1) * c.experts)

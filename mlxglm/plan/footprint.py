@@ -92,7 +92,7 @@ def uniform_family(unrouted_bytes: int, layers: int, expert_bytes: int, *, runs:
 
 @cache
 def recommended_footprint() -> Footprint:
-    """Of what `mlxglm download` fetches, from its geometry: int4 in groups of 64, with int8 ends, MTP and indexer."""
+    """The default build's footprint: int4 in groups of 64, with int8 embedding, head, MTP and indexer."""
     c = GLM_5_2
 
     def nbytes(shapes: names.Shapes, bits: int) -> int:

@@ -39,7 +39,7 @@ class Forecast:
 
 
 def forecast_speed(footprint: Footprint, slots: int, drive_rates: Sequence[float], macs: int = 1) -> Forecast:
-    """`slots` counts those of all Macs, and each Mac has drives with `drive_rates`, in bytes a second."""
+    """Forecasts for `slots` over all Macs, each of which has drives with `drive_rates`, in bytes a second."""
     c, layers = footprint.config, len(footprint.config.moe_layers)
     expert_bytes = footprint.main.expert_bytes / footprint.routed_experts
     cached_share = min(1.0, slots / footprint.routed_experts)
@@ -75,7 +75,7 @@ def _token_bytes(footprint: Footprint) -> float:
 
 
 def _most_misses(experts: int, chance: float, macs: int) -> float:
-    """A layer waits for the Mac with most to read. Each of its experts is a miss on a given Mac with `chance`."""
+    """The expected misses of the Mac that has most. Each expert is a miss on a given Mac with `chance`."""
 
     def at_most(limit: int) -> float:
         ways = np.ones(1)  # ways[n]: the orders in which n misses fall on the Macs so far, none with over `limit`

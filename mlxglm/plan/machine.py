@@ -16,7 +16,7 @@ class Machine:
 
     @property
     def default_budget(self) -> int:
-        """Past any of these limits macOS compresses or swaps the expert cache, and a hit costs more than a miss."""
+        """The most memory that is safe to take. Past it macOS swaps the experts, and a hit costs more than a miss."""
         limits = [self.ram_bytes - min(4 * GIB, self.ram_bytes // 4)]
         if self.free_bytes is not None:
             limits.append(self.free_bytes - min(GIB, self.free_bytes // 4))

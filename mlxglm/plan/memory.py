@@ -61,7 +61,7 @@ def plan_memory(footprint: Footprint, machine: Machine, settings: Settings) -> P
 
 
 def plan_worker(footprint: Footprint, machine: Machine, settings: Settings) -> Plan:
-    """For a Mac that only computes experts. It holds a span's activations, and slots."""
+    """The plan for a Mac that only computes experts. It holds a span's activations, and slots."""
     c = footprint.config
     items = {
         "prefill": 4 * c.hidden * (2 * SPAN_TOKENS + 4 * ROUND_ROWS),

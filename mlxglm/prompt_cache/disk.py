@@ -20,7 +20,7 @@ SIBLINGS_TRIED = 64  # the most recent blocks that are opened to find a partial 
 
 
 class DiskTier:
-    """One background thread makes every change, in the order asked. Only the engine's thread calls the methods."""
+    """The entries of one scope. A background thread makes every change, in order. Call it from one thread."""
 
     def __init__(self, root: Path, scope: Scope, limit_bytes: int, queue_bytes: int) -> None:
         self._root, self.limit_bytes, self._queue_bytes = root, limit_bytes, queue_bytes
@@ -61,7 +61,7 @@ class DiskTier:
         return self._pending.get(path) or self._read(path, tokens_only=False)
 
     def children(self, parent: str) -> list[Entry]:
-        """Their arrays may be missing: `get` reads those."""
+        """The entries that follow `parent`. They may lack their arrays, which `get` reads."""
         with self._changed:
             pending = [entry for entry in self._pending.values() if entry.parent == parent]
         dated = []
@@ -73,7 +73,7 @@ class DiskTier:
         return pending + [entry for entry in stored if entry]
 
     def put(self, entry: Entry) -> None:
-        """Waits only while too much is already waiting to be written."""
+        """Queues the entry to be written. It blocks only while too much is queued already."""
         if self.saving and self._root_descriptor is None:
             try:
                 for directory in (self._root.parent, self._root):

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 def write_entry(path: Path, entry: Entry, scope: str) -> None:
-    """By rename, and readable by the user alone. `scope` names the checkpoint and the settings."""
+    """Writes the file by rename, readable by the user alone. `scope` names the checkpoint and the settings."""
     tensors = entry.arrays | {"tokens": np.array(entry.tokens, np.int32)}
     metadata = {"format": FORMATS["attended" in tensors], "scope": scope, "crc32": _checksum(tensors)}
     descriptor, name = tempfile.mkstemp(TEMPORARY_SUFFIX, dir=path.parent)
@@ -53,7 +53,7 @@ def write_entry(path: Path, entry: Entry, scope: str) -> None:
 
 
 def read_entry(path: Path, scope: str, *, tokens_only: bool = False) -> Entry:
-    """Raises ValueError if the file is damaged or misplaced, and OSError if it cannot be read."""
+    """Reads and checks an entry. Raises ValueError if it is damaged or misplaced, and OSError if unreadable."""
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -73,7 +73,7 @@ def read_entry(path: Path, scope: str, *, tokens_only: bool = False) -> Entry:
 
 
 def _is_finite(array: NDArray[Any]) -> bool:
-    """By the floats' bits, since NumPy takes halves one at a time. NaN and infinity have the largest of either sign."""
+    """Whether no value is NaN or infinite. It compares bits, since NumPy converts halves one at a time."""
     limits = np.array([np.inf, -np.inf], array.dtype)
     views = zip((f"i{array.itemsize}", f"u{array.itemsize}"), limits, strict=True)
     return all(array.view(integers).max() < limit.view(integers) for integers, limit in views)

@@ -109,7 +109,7 @@ def summarize(root: Path) -> list[ScopeSummary]:
 
 
 def clear(root: Path) -> None:
-    """The folder is renamed first, so that a running engine can add nothing to it meanwhile."""
+    """Deletes the folder. It is renamed first, so that a running engine can add nothing to it meanwhile."""
     with suppress(FileNotFoundError):
         shutil.rmtree(root) if root.is_symlink() else root.rename(root.with_name(f".cleared-{os.getpid()}"))
     for leftover in root.parent.glob(".cleared-*"):
@@ -117,7 +117,7 @@ def clear(root: Path) -> None:
 
 
 def _stored_files(scope: Path) -> Iterator[StoredFile]:
-    """Also sweeps up what killed writers left."""
+    """A scope's entries. It also deletes the temporary files that killed writers left."""
     paths: set[Path] = set()
     with suppress(OSError):
         paths.update(scope.glob("*/*"))

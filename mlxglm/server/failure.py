@@ -19,7 +19,7 @@ class Failure:
 
 
 def explain(error: Exception) -> Failure:
-    """Logs the errors that are not the client's fault."""
+    """The status and message for an error. It logs those that are not the client's fault."""
     match error:
         case RequestError():
             return Failure(400, str(error), error.param, error.code)

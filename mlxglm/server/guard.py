@@ -19,7 +19,9 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Any page in a user's browser can send requests to 127.0.0.1, either openly, with its own `Origin`, or by
+    """Checks the API key, and blocks cross-site requests and DNS rebinding.
+
+    Any page in a user's browser can send requests to 127.0.0.1, either openly, with its own `Origin`, or by
     pointing its own name there, which shows in `Host`.
     """
 

@@ -93,7 +93,7 @@ def _check(asked: ApiRequest, tokenizer: ChatTokenizer) -> None:
 
 
 def _template_effort(effort: str | None, tokenizer: ChatTokenizer) -> str | None:
-    """A template takes any word that it does not know for its highest effort, and only GLM-5.3's knows "low"."""
+    """An API's effort in the template's words. Only GLM-5.3's template knows "low"."""
     if tokenizer.always_thinks and effort in ("none", "minimal", "low"):
         return "low"
     return "high" if effort in ("low", "medium", "high") else "max" if effort in ("xhigh", "max") else None

@@ -57,7 +57,7 @@ async def send_stream(
 async def send_whole(
     request: web.Request, adapter: Adapter, sequences: list[Sequence], tokenizer: ChatTokenizer
 ) -> web.StreamResponse:
-    """A slow reply is preceded by line feeds, which JSON allows, so that no client's read timeout wastes the work."""
+    """Sends one JSON answer. While it is slow, line feeds precede it, so that no client's read times out."""
     response = web.StreamResponse(headers={"Content-Type": "application/json", "X-Accel-Buffering": "no"})
     clock = asyncio.get_running_loop().time
     deadline = clock() + KEEP_ALIVE_SECONDS

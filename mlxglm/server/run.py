@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.1
 
 
 def serve(load: Callable[[], Engine], tokenizer: ChatTokenizer, options: ServerOptions) -> None:
-    """Serves until SIGINT, SIGTERM or SIGHUP, or until the engine fails for good, which is then raised. Main thread only.
+    """Serves until a signal, or until the engine fails for good, which is then raised. Main thread only.
 
     The port is bound first, so that a port in use does not cost a load. Clients wait in its backlog meanwhile.
     """
@@ -85,7 +85,7 @@ async def _serve_until_signal(
 async def serving(
     engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
 ) -> AsyncIterator[Server]:
-    """On leaving, requests that still run are told why they end, and the engine is closed."""
+    """Runs the server inside the block. Leaving ends the running requests with a reason, and closes the engine."""
     try:
         server = Server(engine, tokenizer, options, loopback=is_loopback(listener.getsockname()[0]))
         _http_logger.addFilter(_is_our_fault)
@@ -106,7 +106,7 @@ async def serving(
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """A client is told of its own malformed request, and a traceback would tell the operator nothing."""
+    """Filters out aiohttp's tracebacks for malformed requests, which the client is told about."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 

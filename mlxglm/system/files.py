@@ -17,7 +17,7 @@ CHUNK_BYTES = 4 << 20
 
 
 def size_of(path: Path) -> int:
-    """0 for a file that is not there."""
+    """A file's size, or 0 if it is not there."""
     return path.stat().st_size if path.is_file() else 0
 
 

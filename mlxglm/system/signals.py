@@ -7,17 +7,17 @@ EXIT_SECONDS = 120  # for a layer to end and be saved
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGHUP is left out under `nohup`."""
+    """SIGTERM and SIGHUP, less any that is being ignored, as SIGHUP is under `nohup`."""
     return [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def set_exit_deadline() -> None:
-    """The system ends the process after that long, whatever it is stuck in."""
+    """Has the system end the process after EXIT_SECONDS, whatever it is stuck in."""
     signal.alarm(EXIT_SECONDS)
 
 
 def exit_on_stop_signals() -> None:
-    """The first raises SystemExit on the main thread. Later ones are ignored: a closed terminal sends SIGHUP twice."""
+    """Makes the first raise SystemExit. Later ones are ignored: a closed terminal sends SIGHUP twice."""
 
     def leave(number: int, frame: FrameType | None) -> None:
         for each in stop_signals():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """Any write changes `ctime_ns`, which `cp -p` and `touch` cannot set back. A remount keeps all four."""
+    """A file's identity. Any write changes `ctime_ns`, which `cp -p` and `touch` cannot set back."""
 
     inode: int
     nbytes: int

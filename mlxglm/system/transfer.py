@@ -23,7 +23,7 @@ class Transfer:
         self.advance(0)
 
     def advance(self, nbytes: int) -> None:
-        """Workers call this often, since it is also where they learn that the transfer has stopped."""
+        """Counts bytes done, and raises CancelledError once the work has been stopped. Call it often."""
         if self._stopped.is_set():
             raise CancelledError
         with self._lock:
@@ -36,7 +36,7 @@ class Transfer:
             raise CancelledError
 
     def map(self, work: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-        """No worker is still running when this returns or raises."""
+        """Runs `work` on each item in parallel. No worker is still running when this returns or raises."""
         with ThreadPoolExecutor(threads) as pool:
             try:
                 futures = [pool.submit(work, item) for item in items]

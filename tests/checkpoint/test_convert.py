@@ -73,7 +73,7 @@ def test_killed_midway_and_run_again(out):
         "import os, pathlib\n"
         "from mlxglm.conversion.convert import convert\n"
         f"convert(pathlib.Path({str(FP8)!r}), pathlib.Path({str(out)!r}), 'g64',\n"
-        "        lambda label, done, total: done > total / 2 and os.kill(os.getpid(), 9))"
+        "        lambda label, done, total: label == 'Converting' and done > total / 2 and os.kill(os.getpid(), 9))"
     )
     process.communicate()
     assert process.returncode == -signal.SIGKILL
@@ -117,7 +117,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path, monkeypatch):
     recipes = plan_recipes(read_shard(tmp_path / "in.safetensors").tensors, {"w": (65536, 64)}, bits=4, group=64)
     tracemalloc.start()
     try:
-        writer.write_shard(tmp_path / "out.safetensors", recipes, "test", read_extent, Transfer())
+        writer.write_shard(tmp_path / "out.safetensors", recipes, {}, read_extent, Transfer())
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()

@@ -8,9 +8,12 @@ from huggingface_hub import hf_hub_download
 
 from mlxglm.errors import CheckpointError
 from mlxglm.hub.download import download
+from mlxglm.hub.hashes import record_hash
+from mlxglm.hub.integrity import expected_files
 from mlxglm.hub.locate import DEMO_FOLDER, locate
 from mlxglm.hub.manifest import MANIFEST_NAME
 from mlxglm.system.files import writing_in
+from mlxglm.system.stamps import stamp_of
 from tests.checkpoint.tools import REPO, contents, remove, rot, run
 
 DEMO = contents(DEMO_FOLDER)
@@ -49,6 +52,8 @@ def test_hashes_find_silent_damage_and_the_advice_repairs_it(hub, downloaded):
     damaged = ["out-00001.safetensors", "out-mtp-00000.safetensors"]
     for name in damaged:
         rot(downloaded / name)
+        # A disk that rots leaves the change time alone too, so the file still seems to be the one that was checked.
+        record_hash(stamp_of(downloaded / name), expected_files(downloaded)[name].expected)
     assert "is complete" in run("verify", downloaded)
     faults, cure = faults_and_cure(downloaded, "--hashes")
     assert faults == damaged

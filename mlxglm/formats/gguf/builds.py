@@ -51,7 +51,7 @@ def match_builds(builds: Mapping[str, PurePath], wanted: str) -> list[str]:
 
 
 def is_weights(path: PurePath) -> bool:
-    """Repositories keep importance matrices in GGUF too, and macOS leaves a `._NAME` beside files on some volumes."""
+    """Whether it is a GGUF of a model, and not an importance matrix or a `._NAME` file that macOS left."""
     return is_gguf(path) and not path.name.lower().startswith((".", "imatrix")) and ".imatrix." not in path.name.lower()
 
 

@@ -51,7 +51,7 @@ def gguf_chat_data(first: Shard) -> ChatData:
 
 
 def gguf_sampling(first: Shard) -> dict[str, Any]:
-    """Under the names of generation_config.json."""
+    """The sampling defaults, under the names of generation_config.json."""
     values = {ours: first.metadata.get(f"general.sampling.{theirs}") for ours, theirs in _SAMPLING.items()}
     return values | {"top_k": max(top_k, 0)} if type(top_k := values["top_k"]) is int else values  # -1 means off too
 

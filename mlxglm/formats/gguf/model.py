@@ -90,7 +90,7 @@ def open_gguf(first: Path) -> Checkpoint:
 
 
 def assemble_gguf(parts: Sequence[Shard]) -> Checkpoint:
-    """Reads no file, so the parts may be the headers of a remote build."""
+    """Builds a checkpoint from its parts' headers. It reads no file, so they may be remote."""
     first = parts[0].path
     _check_series(parts)
     config = gguf_config(parts[0])
@@ -159,7 +159,7 @@ def _as_config_json(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _our_names(c: Config) -> dict[str, str]:
-    """For every tensor that the model may use."""
+    """Maps between GGUF's name and ours, for every tensor that the model may use."""
     return _ENDS | {
         f"blk.{layer}.{theirs}": names.layer_prefix(layer) + ours
         for layer in range(c.layers + 1)

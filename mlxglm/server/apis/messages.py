@@ -83,7 +83,7 @@ class Message:
 
 
 def _usage(usage: Usage) -> Json:
-    """Here the cached tokens are not part of `input_tokens`."""
+    """Usage in Anthropic's form, where the cached tokens are not part of `input_tokens`."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,

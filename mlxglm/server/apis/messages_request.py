@@ -138,7 +138,7 @@ def read_request(body: Json) -> ApiRequest:
 
 
 def _chat_messages(message: _Message, where: str) -> Iterator[Json]:
-    """Each tool result is a message of its own, ahead of whatever else the user said."""
+    """A turn as chat messages. Each tool result becomes one, ahead of whatever else the user said."""
     parts, thoughts, calls, results = [], [], [], 0
     for i, block in enumerate(message.content):
         here = f"{where}[{i}]"

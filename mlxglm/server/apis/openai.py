@@ -17,7 +17,7 @@ from mlxglm.server.generation import Usage
 
 
 def _flattened(value: Any) -> Any:
-    """Chat completions nest an object's fields under the name of its type, where Responses does not."""
+    """Lifts the fields that chat completions nest under an object's type, so that it has Responses' form."""
     if isinstance(value, dict) and isinstance(nested := value.get(str(value.get("type"))), dict):
         return {**nested, "type": value["type"]}
     return value

@@ -145,7 +145,7 @@ def _add_item(messages: list[Json], item: Json, where: str) -> None:
 
 
 def _assistant_turn(messages: list[Json]) -> Json:
-    """The model wrote its reasoning, text and calls as one turn, so their items are joined again."""
+    """The assistant message to add an item to. Its reasoning, text and calls form one turn."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": [], "tool_calls": []})
     return messages[-1]
