@@ -69,6 +69,8 @@ def warm(
         (sequence,) = engine.submit(Request(prompt, max_tokens=0, pin=True))
         wait_for(sequence, launch.tokenizer)
     cached = sequence.stats.cached_tokens
+    if engine.cache_was_cleared:
+        raise MlxglmError("The cache was cleared meanwhile, so the prompt was not saved. Run the command again.")
     if not engine.saves_to_disk:
         raise MlxglmError("The prompt could not be saved. Free some space, or choose another --cache-dir.")
     typer.echo(f"Pinned {len(prompt):,} tokens, of which {cached:,} were cached already.")

@@ -71,7 +71,12 @@ def outlook_json(outlook: Outlook) -> dict[str, Any]:
     return {
         **{name: getattr(plan, name) for name in (*fields, "context_length", "max_context_length", "batch", "mtp")},
         "ram_bytes": outlook.machine.ram_bytes,
-        "forecast": forecast and vars(forecast),
+        "forecast": forecast
+        and {
+            "hit_rate": forecast.hit_rate,
+            "tokens_a_second": forecast.tokens_per_second,  # a released key
+            "first_token_seconds": forecast.first_token_seconds,
+        },
     }
 
 

@@ -32,28 +32,31 @@ class EngineCore:
     def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer) -> None:
         np.seterr(all="ignore")  # for this thread: NaN is reported once, as an error
         loaded = load_model(location, settings)
-        self._settings, self._tokenizer, self.reader = settings, tokenizer, loaded.reader
-        self._change: str | None = None  # the message about a file that was just found to have changed
-        self._reloads = 0  # since the last step that went well
-        self.plan, self.cluster = loaded.plan, loaded.cluster
+        self._settings, self._tokenizer, self._sources = settings, tokenizer, loaded.sources
+        self.plan, self.cluster, self.reader = loaded.plan, loaded.cluster, loaded.reader
         self.prompt_cache = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
-        self.runner = ModelRunner(loaded, settings, tokenizer, self.prompt_cache)
+        self._runner: ModelRunner | None = ModelRunner(loaded, settings, tokenizer, self.prompt_cache)
         span = min(SPAN_TOKENS, self.plan.context_length)
         self.scheduler = Scheduler(settings.batch, span, caches_prompts=self.prompt_cache is not None)
         self.totals = Stats()  # A read that a batch shared counts once.
+        self.file_problem: Exception | None = None  # why the last reload failed
+        self._change: str | None = None  # the message about a changed file, until the model is loaded again
+        self._reloads = 0  # since the last step that went well
+
+    @property
+    def runner(self) -> ModelRunner:
+        assert self._runner, "Nothing runs between a failed reload and the next."
+        return self._runner
 
     def step(self) -> list[Sequence]:
         """Runs one layer of a prefill or one decoding step. Returns the finished sequences that it let go of."""
         if self.cluster and self.cluster.link.failure:
             raise self.cluster.link.failure
         released = self.scheduler.remove_finished()
-        for sequence in released:
-            self._optionally(partial(self.runner.release, sequence))
-        while admitted := self.scheduler.admit():
+        self._release(released)
+        while not self._change and (admitted := self.scheduler.admit()):
             self.totals.prompt_tokens += 0 if admitted.progress else admitted.stats.prompt_tokens
             self._apply(self._attempt(Batch({admitted: 0}, is_prefill=True), self._start)[0])
-            if self._change:
-                break
         if not self._change and (batch := self.scheduler.schedule()):
             outcomes, seconds = self._attempt(batch, self.runner.run)
             complete = [sequence for sequence, outcome in outcomes.items() if outcome.computed is not None]
@@ -64,7 +67,9 @@ class EngineCore:
             if outcomes:
                 self._reloads = 0
         if self._change:
-            self._reload(self._change)
+            self._release(self.scheduler.preempt_all())
+            if self.scheduler.waiting:
+                self._reload()
         return released
 
     def close(self) -> None:
@@ -73,31 +78,30 @@ class EngineCore:
         if self.cluster:
             self.cluster.stop()
 
-    def _reload(self, change: str) -> None:
-        """Loads the model again if its files are still that model, and otherwise fails the running sequences."""
-        self._change, self._reloads = None, self._reloads + 1
-        preempted = self.scheduler.preempt_all()
-        for sequence in preempted:
+    def _release(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences if self._runner else ():
             self._optionally(partial(self.runner.release, sequence))
+
+    def _reload(self) -> None:
+        """Loads the model again if its files are still that model, and otherwise fails the waiting sequences."""
+        self._reloads += 1
         try:
             if self.cluster or self._reloads > MAX_RELOADS:
-                raise ReadError(change)
-            sources = self.runner.loaded.sources.reopen()
+                raise ReadError(self._change)
+            sources = self._sources.reopen()
+            log.warning("A file of %s was touched or replaced. Loading the model again.", sources.location)
+            self._runner = None
+            gc.collect()
+            mx.clear_cache()
+            loaded = build_model(sources, self._settings, self.plan)
         except MlxglmError as error:
-            self._reloads = 0
-            self._apply({sequence: Outcome(error=error) for sequence in preempted})
+            self._reloads, self.file_problem = 0, error
+            self._apply({sequence: Outcome(error=error) for sequence in self.scheduler.waiting})
             return
-        log.warning("A file of %s was touched or replaced. Loading the model again.", sources.location)
-        del self.runner
-        gc.collect()
-        mx.clear_cache()
-        loaded = build_model(sources, self._settings, self.plan)
         if self.prompt_cache:
             self.prompt_cache.attach(loaded)
-        self.runner, self.reader = (
-            ModelRunner(loaded, self._settings, self._tokenizer, self.prompt_cache),
-            loaded.reader,
-        )
+        self._runner = ModelRunner(loaded, self._settings, self._tokenizer, self.prompt_cache)
+        self._sources, self.reader, self._change, self.file_problem = sources, loaded.reader, None, None
 
     def _start(self, batch: Batch) -> Outcomes:
         return {sequence: self.runner.start(sequence) for sequence in batch.tokens}

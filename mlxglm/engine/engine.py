@@ -57,9 +57,13 @@ class Engine:
         return self._core.prompt_cache is not None and self._core.prompt_cache.saves_to_disk
 
     @property
-    def stall(self) -> Exception | None:
-        """Names a read that has not returned. Requests that do not need it may still succeed."""
-        return self._core.reader.stall
+    def cache_was_cleared(self) -> bool:
+        return self._core.prompt_cache is not None and self._core.prompt_cache.times_cleared > 0
+
+    @property
+    def problem(self) -> Exception | None:
+        """A fault that may pass: a read that has not returned, or a changed file that the last request met."""
+        return self._core.file_problem or self._core.reader.stall
 
     def submit(self, *requests: Request) -> list[Sequence]:
         """Queues all of the requests, or none. An idle engine takes any number."""

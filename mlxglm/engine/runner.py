@@ -15,7 +15,7 @@ from mlxglm.engine.sampler import Sampler
 from mlxglm.engine.scheduler import Batch
 from mlxglm.engine.sequence import Sequence
 from mlxglm.engine.speculative.proposer import Proposer
-from mlxglm.errors import FileChangedError, NonFiniteError, ReadError
+from mlxglm.errors import FileChangedError, NonFiniteError, PeerError, ReadError
 from mlxglm.loading.build import Loaded
 from mlxglm.ops.host import to_host
 from mlxglm.prompt_cache.cache import PromptCache
@@ -45,6 +45,7 @@ class ModelRunner:
     def start(self, sequence: Sequence) -> Outcome:
         """Gives the sequence a KV cache, with the longest prefix that the prompt cache has."""
         self.loaded.check_files()
+        self.loaded.sources.check_records()
         model, request = self._model, sequence.request
         token_count = min(self._tokenizer.size, model.config.vocab)
         sampler = Sampler(request, token_count, build_constraint(request, self._tokenizer))
@@ -61,7 +62,12 @@ class ModelRunner:
     def run(self, batch: Batch) -> Outcomes:
         """Runs one layer of a prefill, or a whole decoding step."""
         contexts = {self._contexts[sequence]: count for sequence, count in batch.tokens.items()}
-        return self._prefill(contexts) if batch.is_prefill else self._decode(list(contexts))
+        try:
+            return self._prefill(contexts) if batch.is_prefill else self._decode(list(contexts))
+        except Exception as error:
+            if not isinstance(error, ReadError | PeerError):
+                self.loaded.check_files()  # A changed file would explain it, and can be named.
+            raise
 
     def save(self, sequence: Sequence) -> None:
         """Puts the sequence's KV cache in the prompt cache. Call it after each complete pass of a prefill."""

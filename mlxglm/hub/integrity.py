@@ -11,9 +11,9 @@ from mlxglm.formats.gguf.builds import is_gguf, part_paths
 from mlxglm.formats.opening import folder_of, holds_gguf
 from mlxglm.formats.shards import DIGEST_KEY, Shard, read_shard, shard_paths
 from mlxglm.formats.strays import OVERLAY_NAME
-from mlxglm.hub.hashes import HASHING_THREADS, TENSORS, Digest, known_hashes, matches, read_record
+from mlxglm.hub.hashes import HASHING_THREADS, TENSORS, Digest, known_hashes, matches, read_record, record_hash
 from mlxglm.hub.locate import BUILD_DEPTH, snapshot_of, snapshot_repo
-from mlxglm.hub.manifest import DIGEST, FILE_NAME, File, read_manifest
+from mlxglm.hub.manifest import DIGEST, FILE_NAME, File, manifest_path, read_manifest
 from mlxglm.system.files import size_of
 from mlxglm.system.stamps import stamp_of
 from mlxglm.system.transfer import ShowProgress, Transfer, quiet
@@ -21,6 +21,7 @@ from mlxglm.system.transfer import ShowProgress, Transfer, quiet
 log = logging.getLogger(__name__)
 
 REHASH_BYTES = 64 * 10**9  # of files that changed after a good check; more would hold up a start for minutes
+PUBLISH_NS = 60 * 10**9  # from a download's last write of a file to its rename, at most
 
 
 def expected_files(location: Path) -> dict[str, File]:
@@ -60,15 +61,17 @@ def find_wrong_files(location: Path, shards: Iterable[Shard], progress: ShowProg
             digests[path] = file.expected
             if not path.is_file() or (size_of(path) > HASHED_WHOLE_BYTES and not known_hashes(stamp_of(path))):
                 faults[path] = f"The download of {path} has not finished."
-    suspects, changed = [], []
+    suspects, changed, written_ns = [], [], stamp_of(manifest_path(location)).mtime_ns if manifest else 0
     for path in (path for path in digests if path not in faults):
-        record = read_record(stamp := stamp_of(path))
-        checked_at = manifest.checked.get(path.name) if manifest and path.name in manifest.files else stamp.mtime_ns
+        record, is_listed = read_record(stamp := stamp_of(path)), manifest and path.name in manifest.files
+        checked_at = manifest.checked.get(path.name) if manifest and is_listed else stamp.mtime_ns
         is_cheap = stamp.nbytes <= HASHED_WHOLE_BYTES or digests[path].kind in known_hashes(stamp)
         if is_cheap or checked_at is None or (record and record.stamp in record.damaged):
             suspects.append(path)
-        elif record or checked_at != stamp.mtime_ns:
+        elif record or checked_at != stamp.mtime_ns or (is_listed and stamp.ctime_ns > written_ns):
             changed.append(path)
+        elif is_listed and stamp.ctime_ns - stamp.mtime_ns < PUBLISH_NS:
+            record_hash(stamp, digests[path])  # It is just as a download that kept no records left it.
     if sum(map(size_of, changed)) > REHASH_BYTES:
         log.warning("%s and others changed after their hashes were checked. Run `mlxglm verify --hashes`.", changed[0])
         changed = []

@@ -17,8 +17,8 @@ from mlxglm.formats.checkpoint import HASHED_WHOLE_BYTES, Checkpoint, shard_fing
 from mlxglm.formats.gguf.builds import is_gguf
 from mlxglm.formats.opening import location_of, open_checkpoint, read_header
 from mlxglm.formats.shards import Shard
-from mlxglm.hub.hashes import HASHING_THREADS, WHOLE, Digest, hash_file, known_hashes, matches, was_damaged
-from mlxglm.hub.integrity import expected_digests, find_wrong_files, refuse
+from mlxglm.hub.hashes import HASHING_THREADS, WHOLE, Digest, hash_file, known_hashes, was_damaged
+from mlxglm.hub.integrity import check_hashes, expected_digests, find_wrong_files, refuse
 from mlxglm.sizes import format_size
 from mlxglm.system.stamps import Stamp, stamp_of
 from mlxglm.system.transfer import Transfer
@@ -56,6 +56,7 @@ class Sources:
                 try:
                     self.drives.append(_open_mirror(checkpoint, folder.resolve()))
                 except CheckpointError as error:
+                    refuse(self.location, find_wrong_files(self.location, checkpoint.shards))  # It may be our own file.
                     if not drop_wrong_mirrors:
                         raise
                     log.warning("Going on without the mirror %s. %s", folder, error)
@@ -63,6 +64,7 @@ class Sources:
             raise CheckpointError(f"Cannot read {error.filename or location}: {error.strerror}.") from None
         large = {path: stamp for path, stamp in primary.stamps.items() if stamp.nbytes > HASHED_WHOLE_BYTES}
         self.files = {path: FileId(stamp, known_hashes(stamp)) for path, stamp in large.items()}
+        self._attributes = {path: _attributes_of(path) for path in large}
 
     @property
     def identity(self) -> str:
@@ -78,6 +80,13 @@ class Sources:
         if self._change:
             raise FileChangedError(self._change, any(change.was_read for change in changes))
 
+    def check_records(self) -> None:
+        """Raises FileChangedError if `verify` has found a file damaged since the load."""
+        for path, file in self.files.items():
+            if was_damaged(file.stamp) and known_hashes(file.stamp) != file.hashes:
+                self._change = path
+                raise FileChangedError(path)
+
     def reopen(self) -> "Sources":
         """The sources as they are now. Raises CheckpointError unless they are still the model that was loaded."""
         new = Sources(self.location, self._mirrors, drop_wrong_mirrors=True)
@@ -86,21 +95,33 @@ class Sources:
         changed = [path for path in {**before, **after} if before.get(path) != after.get(path)]
         if new.fingerprint != self.fingerprint:
             raise _differs(changed[0] if changed else self.location / "config.json")
+        digests = {}
         for path in (path for path in changed if path in self.files):
             known = [Digest(*item) for item in self.files[path].hashes.items()]
-            if digest := known[0] if known else expected.get(Path(path)):
-                is_same = matches(Path(path), digest, Transfer())
-            else:
-                is_same = after[path].inode != before[path].inode  # It was replaced whole, as by a repair.
-            if not is_same:
+            if digest := expected.get(Path(path)) or next(iter(known), None):
+                digests[Path(path)] = digest
+            if known and digest and digest not in known and digest.kind in self.files[path].hashes:
+                raise _differs(path)  # Another revision has been downloaded.
+            is_replaced = after[path].inode != before[path].inode
+            is_relabelled = after[path][:3] == before[path][:3] and new._attributes[path] != self._attributes[path]
+            if not (digest or is_replaced or is_relabelled):
                 raise _differs(path)
-            new.files[path] = FileId(after[path], known_hashes(after[path]))
+        for wrong in check_hashes(digests, _announce_hashing):
+            raise _differs(wrong)
+        new.files = {path: FileId(file.stamp, known_hashes(file.stamp)) for path, file in new.files.items()}
         return new
+
+
+def _attributes_of(path: str) -> tuple[int, ...]:
+    """What `chmod`, `chown` and `ln` change. Each also changes the stamp, though not the bytes."""
+    status = Path(path).stat()
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
 
 
 def _differs(path: Path | str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is no longer the file that was loaded. Replace it with a good copy, or start mlxglm again to use it."
+        f"{path} is no longer the file that was loaded. Move a good copy into its place with `mv`, or start mlxglm "
+        "again to use it as it is."
     )
 
 
@@ -123,7 +144,9 @@ def _open_mirror(checkpoint: Checkpoint, folder: Path) -> Drive:
     drive = Drive(folder, {str(shard.path): str(copy) for copy, shard in copies.items()})
     wrong = [copy for copy, shard in copies.items() if shard_fingerprint(read_header(copy)) != shard_fingerprint(shard)]
     for copy in wrong or _differing_copies(copies):
-        raise CheckpointError(f"{copy} differs from {copies[copy].path}. Copy it again, or take it out of the mirror.")
+        raise CheckpointError(
+            f"{copy} differs from {copies[copy].path}. Copy the good one over the other, or drop the mirror."
+        )
     return drive
 
 

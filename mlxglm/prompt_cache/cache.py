@@ -16,7 +16,7 @@ from mlxglm.prompt_cache.entry import Entry
 from mlxglm.prompt_cache.folder import cache_root
 from mlxglm.prompt_cache.keys import BLOCK_TOKENS, PAUSED, ROOT, key_of, shared_length
 from mlxglm.prompt_cache.memory import MemoryTier
-from mlxglm.prompt_cache.paused import paused_entry, resumed_sweep
+from mlxglm.prompt_cache.paused import is_worth_resuming, paused_entry, resumed_sweep
 from mlxglm.prompt_cache.scope import ScopeFinder
 from mlxglm.settings import Settings
 
@@ -37,7 +37,7 @@ class PromptCache:
         self._lookahead = 1 if model.mtp else 0
         self._tables = model.stack.cache_tables(model.config.layers + self._lookahead)
         self._mtp_table = latent_name(model.config.layers) if model.mtp else None
-        self._root, self._sources, self._epoch = cache_root(settings.cache_dir), loaded.sources, 0
+        self._root, self._sources, self.times_cleared = cache_root(settings.cache_dir), loaded.sources, 0
         self._queue_bytes = 0 if settings.prompt_cache == "memory" else allowance // 4
         self._memory = MemoryTier(allowance - self._queue_bytes)
         self.disk: DiskTier | None = None
@@ -52,18 +52,20 @@ class PromptCache:
         before, self._sources = self._sources.files, loaded.sources
         if not all(file.is_same(before[path]) for path, file in self._sources.files.items()):
             self._memory.clear()
+        self.epoch()
         self.close()
         if self._settings.prompt_cache != "memory":
             self._scopes = ScopeFinder(self._root, loaded, self._settings)
             self.disk = self._open_disk(mtp=bool(self._lookahead))
             self.disk.describe()
+            self.epoch()  # which starts to watch the folder
 
     def epoch(self) -> int:
         """A number that grows when the user has cleared the cache. Save nothing that began under an earlier one."""
         if self.disk and self.disk.was_cleared():
             self._memory.clear()
-            self._epoch += 1
-        return self._epoch
+            self.times_cleared += 1
+        return self.times_cleared
 
     def restore(self, prompt: Sequence[int], cache: KVCache) -> int:
         """Writes the longest known prefix into an empty cache, and returns its length. The last token never counts."""
@@ -124,13 +126,19 @@ class PromptCache:
         if entry is None and self.disk:
             with closing(self._open_disk(mtp=not self._lookahead)) as other:
                 entry = other.get(PAUSED, key)
-        if sweep := entry and resumed_sweep(entry, cache, stack):
-            self._memory.remove(PAUSED, key)
-        return sweep or None
+        if entry is None or not is_worth_resuming(entry, cache.length, len(stack.layers)):
+            return None
+        self._memory.remove(PAUSED, key)
+        return resumed_sweep(entry, cache, stack)
 
     def forget_pause(self, prompt: Sequence[int]) -> None:
+        key = key_of(PAUSED, prompt)
         for tier in self._tiers:
-            tier.remove(PAUSED, key_of(PAUSED, prompt))
+            tier.remove(PAUSED, key)
+        if self.disk:
+            with closing(self._open_disk(mtp=not self._lookahead)) as other:
+                if other.has(PAUSED, key):
+                    other.remove(PAUSED, key)
 
     def close(self) -> None:
         if self.disk:

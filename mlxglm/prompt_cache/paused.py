@@ -30,12 +30,16 @@ def paused_entry(prompt: Sequence[int], sweep: Sweep, segment: Segment) -> Entry
     return Entry(PAUSED, key_of(PAUSED, prompt), tuple(prompt), arrays)
 
 
-def resumed_sweep(entry: Entry, cache: KVCache, stack: Stack) -> Sweep | None:
-    """Writes the entry's rows into the cache. None if the cache lacks the rows before them, or is further along."""
+def is_worth_resuming(entry: Entry, cached_tokens: int, layers: int) -> bool:
+    """Whether the rows before the entry's are cached, and going on from it is less work than going on from those."""
+    start, end, layers_done = entry.arrays["place"].tolist()
+    return bool(start <= cached_tokens and (end - start) * (layers - layers_done) <= (end - cached_tokens) * layers)
+
+
+def resumed_sweep(entry: Entry, cache: KVCache, stack: Stack) -> Sweep:
+    """Moves the entry's rows into the cache, and so uses the entry up."""
     arrays, layers, attended = entry.arrays, len(stack.layers), "attended" in entry.arrays
     start, end, layers_done = arrays["place"].tolist()
-    if start > cache.length or (end - start) * (layers - layers_done) > (end - cache.length) * layers:
-        return None
     for name in stack.cache_tables(layers_done + attended):
         cache.restore(name, start, arrays.pop(name))  # so that only one table at a time is in memory twice
     segment = Segment(cache, start, end - start)

@@ -76,9 +76,9 @@ def _lists(description: dict[str, Any], files: list[FileId]) -> bool:
 
 
 def _repaired_since(sources: Sources, description: Path) -> bool:
-    """A scope of version 1 lists no files. It is suspect if a large shard, but not the whole folder, is newer."""
+    """Whether a large shard has changed, in the same folder, since a scope of version 1 began. That lists no files."""
     with suppress(OSError):
+        is_same_folder = Path(str(_read(description).get("model"))).resolve() == sources.checkpoint.folder
         began = description.stat().st_mtime_ns
-        is_newer = any(file.stamp.ctime_ns > began for file in sources.files.values())
-        return is_newer and not all(stamp.ctime_ns > began for stamp in sources.drives[0].stamps.values())
+        return is_same_folder and any(file.stamp.ctime_ns > began for file in sources.files.values())
     return False

@@ -158,7 +158,7 @@ class Server:
         return {**openai, **anthropic, "context_length": self._engine.plan.context_length}
 
     async def _health(self, request: web.Request) -> web.Response:
-        if (problem := self._engine.failure or self._refusal or self._engine.stall) is not None:
+        if (problem := self._engine.failure or self._refusal or self._engine.problem) is not None:
             return web.json_response({"status": "unavailable", "message": str(problem)}, status=503)
         return web.json_response({"status": "ok"})
 

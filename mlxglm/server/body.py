@@ -18,6 +18,7 @@ MAX_VALUES = 200_000  # Bounds the time that checking the fields takes.
 SMALL_BYTES = 256 << 10
 MAX_WAITING = 128  # larger bodies, for their turn
 UPLOAD_SECONDS = 60  # for the start of a body, and again for the rest once its turn has come
+STALL_SECONDS = 5  # without a byte, while others wait for the turn
 
 
 class BodyReader:
@@ -51,14 +52,19 @@ async def _read_past(request: web.Request, nbytes: int, start: bytes) -> bytes:
     chunks, total = [start], len(start)
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            while total <= nbytes and (chunk := await request.content.read(SMALL_BYTES)):
+            while total <= nbytes and (chunk := await _next_chunk(request, STALL_SECONDS if start else None)):
                 chunks.append(chunk)
                 total += len(chunk)
     except TimeoutError:
-        raise web.HTTPRequestTimeout(text=f"The body did not arrive within {UPLOAD_SECONDS} s.") from None
+        raise web.HTTPRequestTimeout(text="The body arrived too slowly. Send the request again.") from None
     except web.RequestPayloadError:
         raise RequestError("The body does not match its Content-Encoding or Transfer-Encoding.") from None
     return b"".join(chunks)
+
+
+async def _next_chunk(request: web.Request, seconds: float | None) -> bytes:
+    async with asyncio.timeout(seconds):
+        return await request.content.read(SMALL_BYTES)
 
 
 def parse_body(raw: bytes) -> Json:

@@ -46,6 +46,7 @@ def test_fit_plans_the_recommended_checkpoint_offline():
     plan = json.loads(mlxglm("fit", *flags, "--json", "--skus").stdout)
     assert (plan["fits"], plan["limit_bytes"], plan["context_length"]) == (True, 25 << 30, 4096)
     assert sum(plan["items"].values()) == plan["planned_bytes"]
+    assert set(plan["forecast"]) == {"hit_rate", "tokens_a_second", "first_token_seconds"}  # as released
     assert [sku["fits"] for sku in plan["skus"]] == [False, False] + [True] * 10
     text = mlxglm("fit", *flags, "--skus", "--macs", 2).stdout
     assert all(words in text for words in ("FITS", "Forecast", "Headroom", "That is slow", "512 GB", "2 Macs"))

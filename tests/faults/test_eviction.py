@@ -77,3 +77,23 @@ def test_a_warmed_prompt_is_found_with_or_without_the_mtp_head(cache, warmed, se
         assert_case(result, "long_recall")
         assert result.stats.cached_tokens >= result.stats.prompt_tokens - 2
         assert (result.stats.accepted > 0) == (served == "on")
+
+
+@pytest.mark.parametrize(("tier", "mtp"), [("memory", "off"), ("disk", "on")])
+def test_a_resumed_prefill_leaves_nothing_behind(cache, tier, mtp):
+    def cancel_halfway(sequence, _):
+        if sequence.progress.fraction >= 0.5:
+            sequence.cancel()
+
+    with cached_engine("mini-g64", cache, prompt_cache=tier, mtp=mtp) as engine:
+        run(engine, prompt(200), cancel_halfway)
+        if tier == "memory":
+            run(engine, prompt(200))
+            settle(engine)
+            (memory := engine._core.prompt_cache._memory).clear()
+            assert memory._used_bytes == 0
+    if tier == "disk":
+        assert list(cache.glob("*/*/paused/*"))
+        with cached_engine("mini-g64", cache, mtp="off") as engine:
+            run(engine, prompt(200))
+        assert not list(cache.glob("*/*/paused/*"))

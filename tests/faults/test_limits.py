@@ -16,7 +16,7 @@ from mlxglm.experts import routed
 from tests.cli.running import MLXGLM
 from tests.engine.test_scheduler import SPAN, Loop
 from tests.engines import case_request, engine_of, run, tokenizer
-from tests.server.harness import BODIES, CHAT, RESPONSES, running_server, wait_until
+from tests.server.harness import BODIES, CHAT, RESPONSES, answer_of, running_server, wait_until
 from tests.server.scripted import ScriptedEngine
 
 
@@ -96,3 +96,14 @@ def test_a_long_prompts_sum_is_released_by_the_gpu_before_the_next_round_writes_
         run(engine, case_request("long_story", max_tokens=1))
     assert "write" in calls
     assert ("write", "write") not in set(pairwise(calls))
+
+
+def test_an_upload_that_stalls_gives_up_its_turn(monkeypatch):
+    monkeypatch.setattr("mlxglm.server.body.STALL_SECONDS", 0.1)
+    body = json.dumps(BODIES[CHAT] | {"unknown": "x" * (1 << 20)}).encode()
+    with (
+        running_server(ScriptedEngine(tokenizer()), tokenizer()) as client,
+        client.open("POST", CHAT, body[:-9], {"Content-Length": str(len(body))}) as stalled,
+    ):
+        assert client.send("POST", CHAT, body).status == 200
+        assert answer_of(stalled).status == 408

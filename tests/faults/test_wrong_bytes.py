@@ -1,18 +1,27 @@
 """Other bytes than the checkpoint's give a right answer or an error that names the file, and leave nothing behind."""
 
+import errno
+import hashlib
+import json
 import os
 import shutil
+import time
 
 import mlx.core as mx
+import platformdirs
 import pytest
 
 import mlxglm
 from mlxglm.conversion.convert import convert
 from mlxglm.engine.outputs import Token
+from mlxglm.engine.request import Request
 from mlxglm.errors import CheckpointError, DownloadError, MlxglmError, ReadError
+from mlxglm.formats.opening import open_checkpoint
 from mlxglm.hub.download import download
+from mlxglm.hub.hashes import WHOLE, Digest, record_hash
 from mlxglm.hub.locate import DEMO_FOLDER, locate
 from mlxglm.prompt_cache import folder as cache_folder
+from mlxglm.system.stamps import stamp_of
 from tests.checkpoint.tools import FP8, REPO, assert_same_tensors, load_all, run
 from tests.engines import Pending, settle
 from tests.engines import run as generate
@@ -203,3 +212,74 @@ def test_a_second_download_that_was_given_up_does_not_hide_the_first(hub, tmp_pa
     assert locate(REPO) == first
     shutil.rmtree(tmp_path / "second")
     assert locate(REPO) == download(REPO) == first
+
+
+def test_a_change_of_permissions_is_no_fault_and_a_refusal_shows_in_the_health(model, cache):
+    with cached_engine(model, cache) as engine:
+        (model / SHARD).chmod(0o400)
+        assert (ask(engine), engine.problem) == (ANSWER, None)
+        (model / SHARD).chmod(0o600)
+        assert ask(engine) == ANSWER
+        overwrite(model / SHARD)
+        assert ask(engine) == str(engine.problem)
+
+
+def test_a_read_error_during_a_reload_fails_only_that_request(model, cache, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with cached_engine(model, cache) as engine:
+        os.utime(model / "out-00001.safetensors")
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "preadv", failing)
+            assert "Input/output error" in ask(engine)
+        assert ask(engine) == ANSWER
+
+
+def test_a_running_engine_heeds_verify(hub, model, cache):
+    hub.publish(REPO, model)
+    download(REPO, model)
+    with cached_engine(model, cache) as engine:
+        record_hash(stamp_of(model / SHARD), Digest(WHOLE, "0" * 64), is_wrong=True)  # as after a disk's silent rot
+        assert f"{SHARD} does not match its hash" in ask(engine)
+
+
+def test_a_download_without_hash_records_counts_by_its_manifest(hub, tmp_path, model, cache):
+    hub.publish(REPO, model)
+    folder = download(REPO, tmp_path / "download")
+    shutil.rmtree(platformdirs.user_data_path("mlxglm") / "hashes")
+    assert answer_of(folder, cache) == ANSWER
+    replace(folder / SHARD, model / SHARD)
+    with cached_engine(folder, cache) as engine:
+        assert generate(engine, question()).stats.cached_tokens == len(question().prompt) - 1
+    shutil.rmtree(platformdirs.user_data_path("mlxglm") / "hashes")
+    download(REPO, folder)
+    shutil.rmtree(platformdirs.user_data_path("mlxglm") / "hashes")
+    time.sleep(0.02)  # past the tick of a coarse clock
+    overwrite(folder / SHARD)
+    with pytest.raises(CheckpointError, match=f"download/{SHARD} does not match"):
+        answer_of(folder, cache, mirrors=(model,))
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_scope_of_version_1_is_taken_over_unless_its_shard_has_changed_since(tmp_path, model, cache, is_repaired):
+    fields = {"checkpoint": open_checkpoint(model).identity(), "backend": "reference", "kv_dtype": "float32"}
+    fields |= {"attention": "sparse", "mtp": False}
+    scope = cache / "prompts-v1" / hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:32]
+    scope.mkdir(parents=True)
+    (scope / "scope.json").write_text(json.dumps({"model": str(model), **fields}))
+    if is_repaired:
+        time.sleep(0.02)
+        shutil.copytree(shutil.copytree(model, tmp_path / "good"), model, dirs_exist_ok=True)
+    with cached_engine(model, cache, backend="reference") as engine:
+        generate(engine, Request([1, 2, 3], 1))
+    assert (scope / "root").exists() != is_repaired
+
+
+def test_a_reload_does_not_hide_that_the_cache_was_cleared(model, cache):
+    with cached_engine(model, cache) as engine:
+        ask(engine)
+        settle(engine)
+        os.utime(model / "out-00001.safetensors")
+        cache_folder.clear(cache_folder.cache_root(cache))
+        assert generate(engine, question()).stats.cached_tokens == 0

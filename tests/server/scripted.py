@@ -47,7 +47,7 @@ class ScriptedEngine:
 
     def reset(self):
         self.output, self.reason, self.room = "Hi.", "stop", 1000
-        self.failure, self.stall, self.closed, self.stats = None, None, False, Stats()
+        self.failure, self.problem, self.closed, self.stats = None, None, False, Stats()
         self.jobs, self._new_jobs = [], queue.SimpleQueue()
 
     def submit(self, *requests):
