@@ -1,6 +1,7 @@
 """`mlxglm generate`."""
 
 import json
+import logging
 import sys
 from dataclasses import asdict, replace
 from typing import Annotated
@@ -40,6 +41,7 @@ def generate(
         chat = tokenizer.encode_chat([{"role": "user", "content": text}], enable_thinking=think)
         ids, form = chat.ids, ReplyFormat(is_chat=True, thinking=chat.thinking)
     with launch.load() as engine:
+        logging.getLogger("mlxglm.prompt_cache.cache").setLevel(logging.WARNING)  # One prompt has no history.
         request = Request(ids, max_tokens, replace(engine.sampling, **sampling), tokenizer.stop_ids, form)
         (sequence,) = engine.submit(request)
         with show_progress(sequence, tokenizer) as parts:

@@ -100,7 +100,7 @@ class ModelRunner:
         try:
             if not sweep.done:  # A resumed one may have been paused after its last layer.
                 sweep.step()
-            self.loaded.check_files()
+            self.loaded.sources.check_reads()
             if not math.isfinite(sweep.x.sum().item()):  # type: ignore[arg-type]
                 raise NonFiniteError
             states = dict(zip(sweep.segments, sweep.finish(), strict=True)) if sweep.done else {}
@@ -164,7 +164,7 @@ class ModelRunner:
             sweep.step()
         states = sweep.finish()
         logits = to_host(model.head(mx.concatenate(states) if len(states) > 1 else states[0]))
-        self.loaded.check_files()
+        self.loaded.sources.check_reads()
         self._proposer.cost_model.observe(model.counters - before, time.perf_counter() - verifying)
 
         outcomes, results = {}, []

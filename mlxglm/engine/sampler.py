@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.random import default_rng
 from numpy.typing import NDArray
 
 from mlxglm.engine.grammar import Constraint
@@ -35,7 +36,7 @@ class Sampler:
     def __init__(self, request: Request, token_count: int, constraint: Constraint | None = None) -> None:
         """Ids from `token_count` on have no token, and are never chosen."""
         self._request, self._token_count, self._constraint = request, token_count, constraint
-        self._random = np.random.default_rng((request.sampling.seed or 0) % 2**64)
+        self._random = default_rng((request.sampling.seed or 0) % 2**64)
         self._seen = np.zeros(token_count, np.bool_)
         self._seen[[token for token in request.prompt if token < token_count]] = True
         self._generated: Counter[int] = Counter()

@@ -60,13 +60,13 @@ class Drive:
         """Since the last `find_change`."""
         return bool(self._recently_read)
 
-    def find_change(self) -> FileChangedError | None:
-        """Compares each file, by its path and as it is open, with its stamp. A missing one is left to fail a read."""
+    def find_change(self, *, only_read: bool = False) -> FileChangedError | None:
+        """Compares each file, or each that was read since the last call, with its stamp. A missing one is no change."""
         read, self._recently_read = self._recently_read, set()
         changed = []
-        for path, stamp in self.stamps.items():
+        for path in list(read if only_read else self.stamps):
             with suppress(OSError):
-                is_open = path in self._descriptors
+                stamp, is_open = self.stamps[path], path in self._descriptors
                 if (is_open and stamp_of(self._descriptors[path]) != stamp) or stamp_of(self.paths[path]) != stamp:
                     changed.append(path)
         return FileChangedError(self.paths[changed[0]], not read.isdisjoint(changed)) if changed else None

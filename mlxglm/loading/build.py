@@ -3,7 +3,6 @@
 import logging
 import weakref
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -39,7 +38,7 @@ class Loaded:
     peer_identities: list[str]  # of the other Macs' files, where they are not known to equal ours
 
     def check_files(self) -> None:
-        """Raises FileChangedError. Call it after computing something, and before using the result."""
+        """Raises FileChangedError if any file has changed since the load."""
         self.sources.check(self.reader)
 
 
@@ -94,9 +93,9 @@ def run_worker(location: Path, settings: Settings) -> None:
     link.gather(sources.identity)
     ops = choose_ops(settings.backend, checkpoint.kinds)
     apply_limits(plan, machine)
-    store = _main_store(checkpoint, reader := Reader(sources.drives), ops, plan, link)
+    store = _main_store(checkpoint, Reader(sources.drives), ops, plan, link)
     log.info("Rank %d of %d caches up to %d experts.", link.rank, link.size, plan.expert_slots)
-    serve_experts(link, store, partial(sources.check, reader))
+    serve_experts(link, store, sources.check_reads)
 
 
 def _main_store(checkpoint: Checkpoint, reader: Reader, ops: Ops, plan: Plan, link: Link | None) -> ExpertStore:

@@ -44,7 +44,7 @@ class Model:
     """Call it only on the thread that loaded it."""
 
     def __init__(self, loaded: Loaded) -> None:
-        self._glm, self._check_files = loaded.model, loaded.check_files
+        self._glm, self._check_files = loaded.model, loaded.sources.check_reads
 
     def make_cache(self) -> list[LayerCaches]:
         return [LayerCaches(self._glm.make_cache())]

@@ -73,8 +73,14 @@ class Sources:
         return hashlib.sha256(json.dumps([self.fingerprint, ids]).encode()).hexdigest()
 
     def check(self, reader: Reader) -> None:
-        """Raises FileChangedError from the first change of a file on."""
-        found = [reader.call(d, str(d.folder), d.find_change) for d in self.drives if not d.dropped or d.was_read]
+        """Looks at every file. Raises FileChangedError from the first change of one on."""
+        self._note([reader.call(d, str(d.folder), d.find_change) for d in self.drives if not d.dropped or d.was_read])
+
+    def check_reads(self) -> None:
+        """Like `check`, for just the files that were read since the last one. Call it before using a result."""
+        self._note([drive.find_change(only_read=True) for drive in self.drives])
+
+    def _note(self, found: list[FileChangedError | None]) -> None:
         if changes := [change for change in found if change]:
             self._change = changes[0].path
         if self._change:
