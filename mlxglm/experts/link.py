@@ -35,18 +35,16 @@ class Link:
         self._group = self._call(partial(mx.distributed.init, strict=True, backend="ring"), START_SECONDS)
         self.rank, self.size = self._group.rank(), self._group.size()
 
-        claims = np.zeros((self.size, 33), np.int32)
-        claims[self.rank] = [PROTOCOL, *bytes.fromhex(identity)]
-        claims = self.all_sum(claims, START_SECONDS)
-        if odd := [rank for rank in range(self.size) if (claims[rank] != claims[0]).any()]:
+        claims = self.gather(f"{PROTOCOL:02x}{identity}")
+        if odd := [rank for rank in range(self.size) if claims[rank] != claims[0]]:
             raise PeerError(
                 f"Rank {odd[0]} and rank 0 have different checkpoints or versions of mlxglm. "
                 "Give every Mac the same version and the same shards, the indexer's too."
             )
 
     def gather(self, digest: str) -> list[str]:
-        """Every rank's SHA-256 digest, in the order of the ranks."""
-        rows = np.zeros((self.size, 32), np.int32)
+        """Every rank's digest, in the order of the ranks. They are hexadecimal, and equally long."""
+        rows = np.zeros((self.size, len(digest) // 2), np.int32)
         rows[self.rank] = list(bytes.fromhex(digest))
         return [bytes(row).hex() for row in self.all_sum(rows, START_SECONDS).tolist()]
 

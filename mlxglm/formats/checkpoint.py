@@ -62,6 +62,10 @@ class Checkpoint:
         routed = {matrix.encoding.kind for layer in self.experts.values() for expert in layer for matrix in expert}
         return routed | {matrix.encoding.kind for name, matrix in self.matrices.items() if name != names.EMBEDDING}
 
+    @cached_property
+    def shard_fingerprints(self) -> list[bytes]:
+        return [shard_fingerprint(shard) for shard in self.shards]
+
     @property
     def mtp_is_broken(self) -> bool:
         """Whether `eh_proj` is per-row int4, which zeroes half of it, so that almost no draft is accepted."""
@@ -75,8 +79,8 @@ class Checkpoint:
         out the time, so that copies agree.
         """
         digest = hashlib.sha256(self.config.fingerprint())
-        for shard in self.shards:
-            digest.update(shard_fingerprint(shard))
+        for shard, fingerprint in zip(self.shards, self.shard_fingerprints, strict=True):
+            digest.update(fingerprint)
             if shard.nbytes > HASHED_WHOLE_BYTES and not on_any_disk:
                 digest.update(str(shard.path.stat().st_mtime_ns).encode())
         return digest.hexdigest()

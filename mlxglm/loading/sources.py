@@ -103,11 +103,11 @@ class Sources:
             raise _differs(changed[0] if changed else self.location / "config.json")
         digests = {}
         for path in (path for path in changed if path in self.files):
-            known = [Digest(*item) for item in self.files[path].hashes.items()]
-            if digest := expected.get(Path(path)) or next(iter(known), None):
+            known = self.files[path].hashes
+            if digest := expected.get(Path(path)) or next((Digest(*item) for item in known.items()), None):
+                if known.get(digest.kind, digest.value) != digest.value:
+                    raise _differs(path)  # Another revision has been downloaded.
                 digests[Path(path)] = digest
-            if known and digest and digest not in known and digest.kind in self.files[path].hashes:
-                raise _differs(path)  # Another revision has been downloaded.
             is_replaced = after[path].inode != before[path].inode
             is_relabelled = after[path][:3] == before[path][:3] and new._attributes[path] != self._attributes[path]
             if not (digest or is_replaced or is_relabelled):

@@ -94,9 +94,11 @@ def _check(asked: ApiRequest, tokenizer: ChatTokenizer) -> None:
 
 def _template_effort(effort: str | None, tokenizer: ChatTokenizer) -> str | None:
     """An API's effort in the template's words. Only GLM-5.3's template knows "low"."""
-    if tokenizer.always_thinks and effort in ("none", "minimal", "low"):
-        return "low"
-    return "high" if effort in ("low", "medium", "high") else "max" if effort in ("xhigh", "max") else None
+    if effort in ("xhigh", "max"):
+        return "max"
+    if tokenizer.always_thinks:
+        return effort  # `encode_chat` finds its nearest.
+    return "high" if effort in ("low", "medium", "high") else None
 
 
 def _reseeded(sampling: Sampling, index: int) -> Sampling:
