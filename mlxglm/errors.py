@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each message names the cause and the cure."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MlxglmError(Exception):
     """Base of them all. The command line prints one as a single message, without a traceback."""
@@ -86,3 +89,12 @@ class NonFiniteError(CheckpointError):
 
 class PeerError(MlxglmError):
     """Another Mac died, fell silent or holds another checkpoint. The process cannot go on."""
+
+
+@contextmanager
+def reporting(kind: type[MlxglmError], failure: str, cure: str = "Put that right, and try again.") -> Iterator[None]:
+    """Turns an OSError into that kind of error, with the system's reason between the failure and the cure."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}. {cure}") from None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlxglm.agents.agent import KEY_VARIABLE, Command
-from mlxglm.errors import SettingsError
+from mlxglm.errors import SettingsError, reporting
 from mlxglm.system.signals import stop_signals
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,9 @@ class ServerProcess:
     """
 
     def __init__(self, arguments: Sequence[str], api_key: str | None, log_path: Path) -> None:
-        try:
+        with reporting(SettingsError, f"Cannot write the server's log to {log_path}"):
             log_path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._log = log_path.open("w+", errors="replace")
-        except OSError as error:
-            raise SettingsError(
-                f"Cannot write the server's log to {log_path}: {error.strerror}. Correct that, or run `mlxglm serve`."
-            ) from None
         # It imports from where this process does. Without -P it would also import from the user's project.
         variables = {"PYTHONPATH": os.pathsep.join(sys.path)} | ({KEY_VARIABLE: api_key} if api_key else {})
         with log_path.open("ab") as output:
@@ -62,10 +58,8 @@ class ServerProcess:
 
 def run_agent(command: Command) -> int:
     """Runs the agent on this terminal, and returns its exit status as a shell would give it."""
-    try:
+    with reporting(SettingsError, f"Cannot run {command.arguments[0]}", "Install it again."):
         agent = subprocess.Popen(command.arguments, env=command.environment(os.environ))
-    except OSError as error:
-        raise SettingsError(f"Cannot run {command.arguments[0]}: {error.strerror}. Install it again.") from None
     # SIGTERM and SIGHUP are passed on. The agent gets the keyboard's signals from the terminal.
     before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGQUIT)}
     before |= {number: signal.signal(number, lambda sent, _: agent.send_signal(sent)) for number in stop_signals()}

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxglm.api.body import levels
-from mlxglm.batch.errors import BatchError, InputChangedError, reporting
+from mlxglm.batch.errors import BatchError, InputChangedError
 from mlxglm.batch.forms import CustomId, standard_form
 from mlxglm.batch.ids import digest_of
+from mlxglm.errors import reporting
 from mlxglm.system.stamps import Stamp, stamp_of
 
 MAX_LINE_BYTES = 32 << 20
@@ -60,7 +61,7 @@ class InputFile:
 
     def scan(self) -> Iterator[tuple[Entry, Line]]:
         """Every line that is not blank. Raises BatchError at the first that is not a request with a `custom_id`."""
-        with reporting("read", self.path):
+        with reporting(BatchError, f"Cannot read {self.path}"):
             if not stat.S_ISREG(self.path.stat().st_mode):
                 raise BatchError(
                     f"{self.path} is not a regular file, and the input is read more than once. "
@@ -81,7 +82,7 @@ class InputFile:
 
     def read(self, entry: Entry) -> Line:
         """Raises InputChangedError unless the same request is still there."""
-        with reporting("read", self.path), self.path.open("rb") as file:
+        with reporting(BatchError, f"Cannot read {self.path}"), self.path.open("rb") as file:
             file.seek(entry.offset)
             raw = file.readline(MAX_LINE_BYTES + 1)
         try:
@@ -103,7 +104,7 @@ class InputFile:
             time.sleep(SETTLE_SECONDS)
 
     def _stamp(self) -> Stamp:
-        with reporting("read", self.path):
+        with reporting(BatchError, f"Cannot read {self.path}"):
             return stamp_of(self.path)
 
 

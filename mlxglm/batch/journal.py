@@ -6,13 +6,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxglm.batch.errors import BatchError, reporting
+from mlxglm.batch.errors import BatchError
 from mlxglm.batch.ids import ResultId
 from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.outputs import Token
 from mlxglm.engine.records import load_record
 from mlxglm.engine.request import Request
 from mlxglm.engine.sequence import Sequence
+from mlxglm.errors import reporting
 from mlxglm.replies.database import Database
 from mlxglm.replies.generations import Generation, Step
 from mlxglm.replies.recorder import Recorder
@@ -44,7 +45,7 @@ class Journal:
     def __init__(self, output: Path, flags: str) -> None:
         """`flags` describes this run's flags that shape an answer."""
         self.path, self._flags = (real := output.resolve()).with_name(real.name + ".journal"), flags
-        with reporting("convert", self.path):
+        with reporting(BatchError, f"Cannot convert {self.path}"):
             _convert_format_1(self.path)
         self._store = GenerationStore(Database(self.path, is_shared=False))
         self._known: dict[str, Unfinished] = {}  # by the digest of the input's line
@@ -117,7 +118,7 @@ class Journal:
     def remove(self) -> None:
         self.close()
         self._known, self._answered = {}, []
-        with reporting("delete", self.path):
+        with reporting(BatchError, f"Cannot delete {self.path}"):
             self.path.unlink(missing_ok=True)
 
     def close(self) -> None:

@@ -9,9 +9,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mlxglm.batch.errors import BatchError, reporting
+from mlxglm.batch.errors import BatchError
 from mlxglm.batch.forms import CustomId
 from mlxglm.batch.ids import ID_PREFIX, ResultId
+from mlxglm.errors import reporting
 from mlxglm.system.files import flush_folder, flush_to_disk, lock, replacing
 
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
@@ -32,7 +33,7 @@ class OutputFile:
 
     def __init__(self, path: Path, source: Path) -> None:
         self.path = path
-        with reporting("write", path):
+        with reporting(BatchError, f"Cannot write {path}"):
             self.is_new = not path.exists()
             if not self.is_new and not path.is_file():
                 raise BatchError(f"{path} is not a regular file. Name a file for the results, such as out.jsonl.")
@@ -51,7 +52,7 @@ class OutputFile:
     def results(self, *, has_journal: bool) -> Iterator[Result]:
         """Raises BatchError for a file that is not an output of ours. A torn last line is left out."""
         is_ours = has_journal
-        with reporting("read", self.path), open(self._file.fileno(), "rb", closefd=False) as file:
+        with reporting(BatchError, f"Cannot read {self.path}"), open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             for number in count(1):
                 start, raw = file.tell(), file.readline(_HEAD_BYTES)
@@ -72,7 +73,7 @@ class OutputFile:
     def repair(self) -> None:
         """Cuts off a torn last line, and ends a whole one that lacks its line feed."""
         self.check()
-        with reporting("write", self.path):
+        with reporting(BatchError, f"Cannot write {self.path}"):
             if self._whole_size < self._size:
                 self._size = self._file.truncate(self._whole_size)
             if self._size and os.pread(self._file.fileno(), 1, self._size - 1) != b"\n":
@@ -80,7 +81,7 @@ class OutputFile:
 
     def remove(self, numbers: Container[int]) -> None:
         """Replaces a repaired file by a copy without those lines. The copy is locked before it takes the name."""
-        with reporting("write", self.path), open(self._file.fileno(), "rb", closefd=False) as old:
+        with reporting(BatchError, f"Cannot write {self.path}"), open(self._file.fileno(), "rb", closefd=False) as old:
             old.seek(0)
             with replacing(self.path.resolve()) as new:
                 os.fchmod(new.fileno(), stat.S_IMODE(os.fstat(old.fileno()).st_mode))
@@ -96,7 +97,7 @@ class OutputFile:
         response = {"status_code": status, "request_id": f"req_{result_id.request}", "body": body}
         line = {"id": str(result_id), "custom_id": custom_id, "response": response, "error": None}
         self.check()
-        with reporting("write", self.path):
+        with reporting(BatchError, f"Cannot write {self.path}"):
             self._write(json.dumps(line).encode() + b"\n")
 
     def check(self) -> None:

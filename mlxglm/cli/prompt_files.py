@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from mlxglm.errors import RequestError
+from mlxglm.errors import RequestError, reporting
 from mlxglm.sizes import MIB, format_size
 
 log = logging.getLogger(__name__)
@@ -30,10 +30,8 @@ def read_stdin() -> str:
     with suppress(OSError):
         if not select.select([sys.stdin], [], [], QUIET_SECONDS)[0]:
             log.info("Waiting for stdin, which is part of the prompt. If nothing is to come, add `< /dev/null`.")
-    try:
+    with reporting(RequestError, "Cannot read stdin", "If it has no input, add `< /dev/null`."):
         return _text(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "The input on stdin")
-    except OSError as error:
-        raise RequestError(f"Cannot read stdin: {error.strerror}. If it has no input, add `< /dev/null`.") from None
 
 
 def _text(data: bytes, name: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxglm.errors import CheckpointError
-from mlxglm.formats.config import read_optional_json
+from mlxglm.formats.config import NAME_THE_FOLDER, read_optional_json
 from mlxglm.system.stalls import note_use
 
 _RESTORE = "Restore the file that came with the checkpoint."
@@ -24,9 +24,7 @@ class ChatData(NamedTuple):
 
 
 def folder_chat_data(folder: Path, *, with_template: bool) -> ChatData:
-    tokenizer = read_source(
-        folder / "tokenizer.json", "Name the folder that holds the model, or run `mlxglm download`."
-    )
+    tokenizer = read_source(folder / "tokenizer.json", NAME_THE_FOLDER)
     config = read_optional_json(folder / "tokenizer_config.json")
     stop_ids = _eos_ids(folder / "config.json") + _eos_ids(folder / "generation_config.json")
     return ChatData(tokenizer, _named_tokens(config), stop_ids, _template(folder, config) if with_template else None)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxglm.errors import CheckpointError
+from mlxglm.errors import CheckpointError, reporting
 from mlxglm.system.stalls import before_opening
 
 MODEL_TYPE = "glm_moe_dsa"
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
+NAME_THE_FOLDER = "Name the folder that holds the model, or run `mlxglm download`."
 
 # The forward pass implements these values only. An absent key means the same.
 _FIXED = {
@@ -100,13 +101,9 @@ def parse_json_object(data: bytes, name: str) -> dict[str, Any]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    try:
+    with reporting(CheckpointError, f"Cannot read {path}", NAME_THE_FOLDER):
         before_opening(path)
         return parse_json_object(path.read_bytes(), str(path))
-    except OSError as error:
-        raise CheckpointError(
-            f"Cannot read {path}: {error.strerror}. Name the folder that holds the model, or run `mlxglm download`."
-        ) from None
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:

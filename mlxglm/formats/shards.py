@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.errors import CheckpointError
+from mlxglm.errors import CheckpointError, reporting
 from mlxglm.system.stalls import before_opening
 from mlxglm.system.uncached import read_uncached
 
@@ -127,11 +127,9 @@ def parse_shard(path: Path, header: bytes, file_bytes: int) -> Shard:
 @contextmanager
 def reading(path: Path | str) -> Iterator[None]:
     """A block that opens and reads a shard. It refuses a pipe or a device, and puts a disk's errors into words."""
-    try:
+    with reporting(CheckpointError, f"Cannot read {path}", FETCH_AGAIN):
         before_opening(path)
         yield
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}. {FETCH_AGAIN}") from None
 
 
 def read_shard(path: Path) -> Shard:

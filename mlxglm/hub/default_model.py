@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mlxglm.errors import CheckpointError
+from mlxglm.errors import CheckpointError, reporting
 from mlxglm.hub import locate
 from mlxglm.hub.manifest import manifest_path, read_manifest
 from mlxglm.hub.names import RECOMMENDED_REPO, full_name
@@ -48,13 +48,11 @@ def saved_default() -> str | None:
 def save_default(model: str | None) -> None:
     """With None, the default is the last download again."""
     path = _default_path()
-    try:
+    with reporting(CheckpointError, f"Cannot write {path}"):
         if model is None:
             path.unlink(missing_ok=True)
         else:
             write_record(path, {"version": DEFAULT_VERSION, "model": model})
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Put that right, and retry.") from None
 
 
 def fixed_default() -> str | None:

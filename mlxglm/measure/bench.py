@@ -17,7 +17,7 @@ from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.core import EngineCore
 from mlxglm.engine.request import Grammar, Request, Sampling
 from mlxglm.engine.sequence import Sequence
-from mlxglm.errors import SettingsError
+from mlxglm.errors import SettingsError, reporting
 from mlxglm.experts.work import Counters
 from mlxglm.formats import names
 from mlxglm.loading.build import Loaded
@@ -83,10 +83,8 @@ def measure(
     core, needed = EngineCore(location, settings, tokenizer), prompt_tokens + 1 + decode_tokens + SPLIT_TOKENS
     if needed > core.plan.context_length:
         raise SettingsError(f"The run needs a context of {needed}. Raise --context-length, or ask for fewer tokens.")
-    try:
+    with reporting(SettingsError, "Could not measure the disk", "Use a copy in a writable folder."):
         disks = [measure_disk(folder, seconds=2) for folder in (location, *settings.mirrors)]
-    except OSError as error:
-        raise SettingsError(f"Could not measure the disk: {error.strerror}. Use a copy in a writable folder.") from None
     loaded, generate = core.runner.loaded, ForcedReply(core, tokenizer, prompt_tokens, needed).generate
     log.info("Timing a prompt of %d tokens, then %d more one at a time.", prompt_tokens, decode_tokens)
     prefill = generate(1)

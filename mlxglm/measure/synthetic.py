@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from mlxglm.chat import ChatTokenizer
 from mlxglm.engine.core import EngineCore
-from mlxglm.errors import SettingsError
+from mlxglm.errors import SettingsError, reporting
 from mlxglm.formats.checkpoint import Checkpoint
 from mlxglm.formats.config import Config
 from mlxglm.hub.locate import DEMO_FOLDER, home_of
@@ -134,20 +134,16 @@ def _few_layers(c: Config) -> Config:
 def _scratch_for(home: Path) -> Iterator[Scratch]:
     """A scratch file on the volume of `home`. A disk's errors, also those inside the block, are put into words."""
     require_volume(home)
-    try:
-        with scratch_file(home) as scratch:
-            descriptor, mode = open_uncached(scratch.path)
-            os.close(descriptor)
-            if mode == "buffered":
-                raise SettingsError(
-                    f"Reads in {nearest_folder(home)} always pass through the file cache, so they would time memory "
-                    f"and not the disk. To measure another volume, {ELSEWHERE}."
-                )
-            yield scratch
-    except OSError as error:
-        raise SettingsError(
-            f"Cannot use a scratch file in {nearest_folder(home)}: {error.strerror}. Put that right, or {ELSEWHERE}."
-        ) from None
+    failure, cure = f"Cannot use a scratch file in {nearest_folder(home)}", f"Put that right, or {ELSEWHERE}."
+    with reporting(SettingsError, failure, cure), scratch_file(home) as scratch:
+        descriptor, mode = open_uncached(scratch.path)
+        os.close(descriptor)
+        if mode == "buffered":
+            raise SettingsError(
+                f"Reads in {nearest_folder(home)} always pass through the file cache, so they would time memory "
+                f"and not the disk. To measure another volume, {ELSEWHERE}."
+            )
+        yield scratch
 
 
 def _require_disk(folder: Path, nbytes: int) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from mlxglm.errors import MlxglmError
+from mlxglm.errors import MlxglmError, reporting
 from mlxglm.prompt_cache import folder
 
 ALL_RESPONSES, ALL_CHATS = "responses", "chats"  # owners of every stored response, and of every conversation
@@ -59,7 +59,7 @@ class Claim:
 def forget(root: Path, owners: Collection[str]) -> None:
     """Deletes the owners' entries in every scope, except those that are pinned or that another prompt uses."""
     claims, wanted = root / _CLAIMS, set(owners)
-    try:
+    with reporting(MlxglmError, f"Could not delete the cached prompts in {root}", "Check that you may write there."):
         for path in list(claims.glob(f"*{_LIVE}")):
             with suppress(FileNotFoundError), path.open(errors="replace") as file:
                 if wanted.intersection(file.readline().split()):
@@ -73,10 +73,6 @@ def forget(root: Path, owners: Collection[str]) -> None:
             delete_unshared(list(folder.stored_files(scope)), keys)
         for path in revoked:
             path.unlink(missing_ok=True)
-    except OSError as error:
-        raise MlxglmError(
-            f"Could not delete the cached prompts in {root}: {error.strerror}. Check that you may write there."
-        ) from None
 
 
 def prune(root: Path) -> None:

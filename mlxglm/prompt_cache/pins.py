@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxglm.errors import MlxglmError
+from mlxglm.errors import MlxglmError, reporting
 from mlxglm.prompt_cache import claims, folder
 from mlxglm.prompt_cache.entry import read_entry
 from mlxglm.prompt_cache.keys import BLOCK_TOKENS
@@ -43,20 +43,17 @@ def pinned_prompts(root: Path) -> list[PinnedPrompt]:
 
 def remove_pinned(root: Path, prompt_id: str) -> tuple[PinnedPrompt, int]:
     """Unpins a prompt, and deletes its blocks that no other prompt uses. Returns it, and the bytes freed."""
-    try:
-        with _locked(root, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            prompts = pinned_prompts(root)
-            if (prompt := next((each for each in prompts if each.id == prompt_id.lower()), None)) is None:
-                raise MlxglmError(f"No pinned prompt in {root} has the id {prompt_id}. `mlxglm cache list` shows them.")
-            shared = {block for other in prompts if other is not prompt for block in other.blocks}
-            own = {block: _size(block) for block in prompt.blocks if block not in shared}
-            for block in own:  # The last pin goes last, so after a kill the prompt still has its id.
-                block.with_suffix(folder.PIN_SUFFIX).unlink(missing_ok=True)
-            if not own:
-                os.truncate(prompt.blocks[-1].with_suffix(folder.PIN_SUFFIX), 0)
-            claims.delete_unshared(list(folder.stored_files(prompt.scope)), {block.stem for block in own})
-    except OSError as error:
-        raise MlxglmError(f"Could not remove the prompt from {root}: {error.strerror}.") from None
+    with reporting(MlxglmError, f"Cannot remove the prompt from {root}"), _locked(root, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        prompts = pinned_prompts(root)
+        if (prompt := next((each for each in prompts if each.id == prompt_id.lower()), None)) is None:
+            raise MlxglmError(f"No pinned prompt in {root} has the id {prompt_id}. `mlxglm cache list` shows them.")
+        shared = {block for other in prompts if other is not prompt for block in other.blocks}
+        own = {block: _size(block) for block in prompt.blocks if block not in shared}
+        for block in own:  # The last pin goes last, so after a kill the prompt still has its id.
+            block.with_suffix(folder.PIN_SUFFIX).unlink(missing_ok=True)
+        if not own:
+            os.truncate(prompt.blocks[-1].with_suffix(folder.PIN_SUFFIX), 0)
+        claims.delete_unshared(list(folder.stored_files(prompt.scope)), {block.stem for block in own})
     return prompt, sum(nbytes for block, nbytes in own.items() if not block.exists())
 
 

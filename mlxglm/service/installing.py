@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mlxglm.errors import ServiceError
+from mlxglm.errors import ServiceError, reporting
 from mlxglm.hub.default_model import MODEL_VARIABLE
 from mlxglm.hub.locate import DEMO, is_hub_id
 from mlxglm.hub.names import full_name
@@ -44,10 +44,8 @@ def remove() -> bool:
     """Returns whether there was a service."""
     path = launchd.plist_path()
     was_there = path.exists() or launchd.is_bootstrapped()
-    try:
+    with reporting(ServiceError, f"Cannot delete {path}"):
         path.unlink(missing_ok=True)
-    except OSError as error:
-        raise ServiceError(f"Cannot delete {path}: {error.strerror}. Correct that, and try again.") from None
     launchd.bootout()
     delete_state()
     return was_there

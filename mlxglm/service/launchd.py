@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from xml.parsers.expat import ExpatError
 
-from mlxglm.errors import ServiceError
+from mlxglm.errors import ServiceError, reporting
 from mlxglm.system.files import staged
 from mlxglm.system.signals import EXIT_SECONDS
 
@@ -67,13 +67,11 @@ def render_plist(command: Sequence[str], environment: Mapping[str, str]) -> byte
 
 def write_plist(data: bytes) -> None:
     path = plist_path()
-    try:
+    with reporting(ServiceError, f"Cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with staged(path) as temporary:
             temporary.write_bytes(data)
             temporary.chmod(0o644)
-    except OSError as error:
-        raise ServiceError(f"Cannot write {path}: {error.strerror}. Correct that, and install again.") from None
 
 
 def installed_command() -> list[str]:

@@ -5,11 +5,12 @@ import re
 import secrets
 from pathlib import Path
 
-from mlxglm.errors import SettingsError
+from mlxglm.errors import SettingsError, reporting
 from mlxglm.system.files import write_small_file
 from mlxglm.system.folders import data_folder
 
 KEY_VARIABLE = "MLXGLM_API_KEY"
+_CURE = f"Correct that, or give one in {KEY_VARIABLE}."
 _SENDABLE = re.compile(r"[ -~]{1,4096}")  # A browser refuses other characters in a header, or sends other bytes.
 
 
@@ -36,7 +37,7 @@ def key_path() -> Path:
 
 def kept_key(*, create: bool = False) -> str | None:
     path = key_path()
-    try:
+    with reporting(SettingsError, f"Cannot keep an API key in {key_path()}", _CURE):
         if not path.exists():
             if not create:
                 return None
@@ -44,19 +45,9 @@ def kept_key(*, create: bool = False) -> str | None:
         if path.stat().st_mode & 0o077:  # A copy or an editor may have opened it to others.
             path.chmod(0o600)
         return checked_key(path.read_text("utf-8-sig", "replace"), str(path))
-    except OSError as error:
-        raise _cannot_keep(error) from None
 
 
 def keep_key(key: str) -> None:
-    try:
+    with reporting(SettingsError, f"Cannot keep an API key in {key_path()}", _CURE):
         key_path().parent.mkdir(parents=True, exist_ok=True)
         write_small_file(key_path(), f"{key}\n")
-    except OSError as error:
-        raise _cannot_keep(error) from None
-
-
-def _cannot_keep(error: OSError) -> SettingsError:
-    return SettingsError(
-        f"Cannot keep an API key in {key_path()}: {error.strerror}. Correct that, or give one in {KEY_VARIABLE}."
-    )

@@ -10,7 +10,7 @@ from typing import Literal
 from prompt_toolkit.history import History
 from pydantic import BaseModel
 
-from mlxglm.errors import StoreError
+from mlxglm.errors import StoreError, reporting
 from mlxglm.replies.database import make_private
 from mlxglm.replies.importers import TERMINAL_FOLDER
 from mlxglm.system.files import write_small_file
@@ -82,8 +82,6 @@ def _read(path: Path) -> list[str]:
 def clear_history(*parents: Path) -> None:
     """Deletes it, with the half-written and damaged chats that an earlier release left beside it."""
     for folder in (parent / TERMINAL_FOLDER for parent in parents):
-        try:
+        with reporting(StoreError, f"Could not clear {folder}", "Check that you may write there."):
             for path in (path for pattern in (_NAME, "chat-*.json", ".*.tmp") for path in folder.glob(pattern)):
                 path.unlink(missing_ok=True)
-        except OSError as error:
-            raise StoreError(f"Could not clear {folder}: {error.strerror}. Check that you may write there.") from None

@@ -11,7 +11,7 @@ import typer
 from mlxglm.cli import flags
 from mlxglm.cli.prompt_files import read_file
 from mlxglm.cli.startup import find_model
-from mlxglm.errors import MlxglmError, RequestError, SettingsError, StoreError
+from mlxglm.errors import MlxglmError, RequestError, SettingsError, StoreError, reporting
 from mlxglm.sizes import format_date, format_size
 from mlxglm.system import files
 from mlxglm.system.folders import cache_folder, data_folder, prompts_folder
@@ -197,10 +197,8 @@ def _clear_prompts(cache_dir: Path | None) -> None:
 
     root = prompts_folder(cache_dir)
     nbytes = sum(summary.nbytes for summary in folder.summarize(root))
-    try:
+    with reporting(MlxglmError, f"Could not clear {root}", "Stop any server that uses it."):
         folder.clear(root)
-    except OSError as error:
-        raise MlxglmError(f"Could not clear {root}: {error.strerror}. Stop any server that uses it.") from None
     typer.echo(f"Deleted {format_size(nbytes)} from {root}.")
 
 

@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxglm.errors import RequestError
+from mlxglm.errors import RequestError, reporting
 from mlxglm.measure.evaluation.text import OPENING_TOKENS, Text
 from mlxglm.system.files import replacing
 
 NAME, VERSION = b"mlxglm-eval", b"1"
 TOP_TOKENS = 128
+_SAVE_ELSEWHERE = "Give --save another place."
 
 
 class Baseline(NamedTuple):
@@ -31,12 +32,10 @@ class Baseline(NamedTuple):
 
 def check_writable(path: Path) -> None:
     """Raises RequestError now for a file that could not be written after the run."""
-    try:
+    with reporting(RequestError, f"Cannot write {path}", _SAVE_ELSEWHERE):
         if path.exists() and not path.is_file():
             raise RequestError(f"Cannot write {path}: it is a folder or a device. Give --save a file's name.")
         tempfile.NamedTemporaryFile(prefix=f".{path.name}", dir=path.parent).close()
-    except OSError as error:
-        raise _unwritable(path, error) from None
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
@@ -45,25 +44,19 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
     header |= {"text_sha256": text.text_sha256, "tokenizer_sha256": text.tokenizer_sha256}
     arrays = np.array(text.ids, "<i4"), baseline.top_ids.astype("<i4"), baseline.logprobs.astype("<f4")
     body = b"".join([json.dumps(header).encode(), b"\n", *(array.tobytes() for array in arrays)])
-    try:
-        with replacing(path) as file:
-            file.write(b"%s %s\n%s\n%s" % (NAME, VERSION, _checksum(body), body))
-    except OSError as error:
-        raise _unwritable(path, error) from None
+    with reporting(RequestError, f"Cannot write {path}", _SAVE_ELSEWHERE), replacing(path) as file:
+        file.write(b"%s %s\n%s\n%s" % (NAME, VERSION, _checksum(body), body))
 
 
 def read_baseline(path: Path) -> Baseline:
     cure = "Make it again with `mlxglm eval --save`."
-    try:
-        with path.open("rb") as file:
-            name, _, version = file.readline(64).rstrip(b"\n").partition(b" ")
-            if name != NAME:
-                raise RequestError(f"{path} is damaged, or is not a file that `mlxglm eval --save` wrote.")
-            if version != VERSION and version.isdigit():
-                raise RequestError(f"{path} is in format {int(version)}, which needs a newer mlxglm. {cure}")
-            checksum, body = file.readline(128).rstrip(b"\n"), file.read()
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+    with reporting(RequestError, f"Cannot read {path}"), path.open("rb") as file:
+        name, _, version = file.readline(64).rstrip(b"\n").partition(b" ")
+        if name != NAME:
+            raise RequestError(f"{path} is damaged, or is not a file that `mlxglm eval --save` wrote.")
+        if version != VERSION and version.isdigit():
+            raise RequestError(f"{path} is in format {int(version)}, which needs a newer mlxglm. {cure}")
+        checksum, body = file.readline(128).rstrip(b"\n"), file.read()
     try:
         if (version, checksum) != (VERSION, _checksum(body)):
             raise ValueError
@@ -96,7 +89,3 @@ def _parse(body: bytes) -> Baseline:
 
 def _checksum(body: bytes) -> bytes:
     return hashlib.sha256(body).hexdigest().encode()
-
-
-def _unwritable(path: Path, error: OSError) -> RequestError:
-    return RequestError(f"Cannot write {path}: {error.strerror}. Give --save another place.")
