@@ -58,7 +58,7 @@ def encode_prompt(
 
 
 def build_requests(
-    asked: ApiRequest, tokenizer: ChatTokenizer, options: RequestDefaults, defaults: Sampling, context: int
+    asked: ApiRequest, tokenizer: ChatTokenizer, options: RequestDefaults, defaults: Sampling, context: int, note: str
 ) -> list[Request]:
     """A request for each choice of each prompt. The work grows with the request, so keep it off the event loop."""
     try:
@@ -66,7 +66,8 @@ def build_requests(
     except RequestError as error:
         param = asked.field_names.get(error.param or "", error.param)
         lead = f"{param}: " if error.param == "response_format" else ""  # Anthropic's errors have only a message.
-        raise RequestError(f"{lead}{error}", param, error.code) from None
+        end = note if error.code == "context_length_exceeded" else ""  # It says what limits the context.
+        raise RequestError(f"{lead}{error}{end}", param, error.code) from None
 
 
 def _build_requests(

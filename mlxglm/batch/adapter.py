@@ -21,7 +21,6 @@ from mlxglm.engine.reply import Delta
 from mlxglm.engine.request import Request, Sampling
 from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import MlxglmError, RequestError
-from mlxglm.plan.context import noting_overflow
 
 
 @contextmanager
@@ -46,8 +45,8 @@ class BatchAdapter:
     @_blaming_the_request()
     def requests(self, line: Line, defaults: Sampling, context: int) -> list[Request]:
         """A request for each choice. Raises RequestError for whatever the server would refuse."""
-        with noting_overflow(self.context_note):
-            return build_requests(self._adapter(line).request, self.tokenizer, self.options, defaults, context)
+        asked = self._adapter(line).request
+        return build_requests(asked, self.tokenizer, self.options, defaults, context, self.context_note)
 
     @_blaming_the_request()
     def answer(self, line: Line, sequences: list[Sequence]) -> Json:

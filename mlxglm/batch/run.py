@@ -157,7 +157,7 @@ class BatchRun:
                     where = f"{ledger.source.path}, line {entry.number} ({quoted(line.custom_id)})"
                     log.warning("%s: %s", where, error)
             else:
-                token_limit = sum(map(self._token_limit, requests))
+                token_limit = sum(request.token_limit(self._context) for request in requests)
                 ledger.index.mark_valid(entry, token_limit)
                 status.replies_left += 1
                 status.token_limit_left += token_limit
@@ -180,10 +180,6 @@ class BatchRun:
                 "unfinished replies again."
             )
         return begun.resumed()
-
-    def _token_limit(self, request: Request) -> int:
-        room = self._context - len(request.prompt)
-        return room if request.max_tokens is None else min(room, request.max_tokens)
 
     def _refuse_all(self) -> None:
         """Writes the error lines of an input that has no valid request left, which needs no model."""

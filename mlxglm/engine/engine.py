@@ -26,7 +26,6 @@ from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import BusyError, EngineError, FileChangedError, MlxglmError, PeerError, ShutdownError
 from mlxglm.formats.sampling_defaults import default_sampling
 from mlxglm.loading.sources import Sources
-from mlxglm.plan.context import noting_overflow
 from mlxglm.plan.forecast import Range, forecast_first_token
 from mlxglm.plan.memory import Plan
 from mlxglm.prompt_cache import claims
@@ -180,8 +179,7 @@ class Engine:
         self.close()
 
     def _check(self, request: Request) -> None:
-        with noting_overflow(self.plan.context_note):
-            check_prompt_length(len(request.prompt), self.plan.context_length)
+        check_prompt_length(len(request.prompt), self.plan.context_length, self.plan.context_note)
         check_token_ids([*request.prompt, *(token.id for token in request.generated)], self._vocab, "prompt")
 
     def _load(self, location: Path, settings: Settings, on_plan: Callable[[], None]) -> EngineCore:

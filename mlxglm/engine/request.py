@@ -78,6 +78,10 @@ class Request:
     scored: Sequence[Token] = ()  # the scores of an earlier run, from which scoring goes on
     prompt_index: int = 0  # among the prompts of one API request. The choices of a prompt share it.
 
+    def token_limit(self, context: int) -> int:
+        """The most tokens that its reply can have in this context."""
+        return min(context - len(self.prompt), context if self.max_tokens is None else self.max_tokens)
+
     def seeded(self) -> "Request":
         """A copy that has a seed, random if need be, so that another run of it gives the same tokens."""
         seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed
@@ -89,13 +93,14 @@ def counting_limit(context: int) -> int:
     return max(2 * context, 1 << 16)
 
 
-def check_prompt_length(tokens: int, context: int) -> None:
+def check_prompt_length(tokens: int, context: int, note: str = "") -> None:
+    """`note` follows the refusal of a prompt that is too long."""
     if not tokens:
         raise RequestError("The prompt is empty.", "prompt")
     if tokens >= context:
         raise RequestError(
             f"The prompt has {tokens} tokens, which leaves no room for a reply in the context of {context}. "
-            "Shorten it, or raise --context-length.",
+            f"Shorten it, or raise --context-length.{note}",
             "prompt",
             "context_length_exceeded",
         )

@@ -26,7 +26,6 @@ class Sequence:
     """
 
     def __init__(self, id: int, request: Request, context_length: int, tokenizer: ChatTokenizer) -> None:
-        room = context_length - len(request.prompt)
         self.id, self.request = id, request.seeded()
         self.claim = Claim(request.owners)
         self.state: State = "queued"
@@ -40,7 +39,7 @@ class Sequence:
         self.progress: Progress | None = None
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.watchers: list[Callable[[], None]] = []  # called after each change, on the thread that made it
-        self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self._max_tokens = request.token_limit(context_length)
         ends_on_text = request.reply.stop_strings or request.reply.one_call
         self._decoder = ReplyDecoder(request.reply, tokenizer) if ends_on_text else None
         self._lock = threading.Lock()

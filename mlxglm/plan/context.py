@@ -1,9 +1,6 @@
 """The longest context. Without indexer weights that is `index_topk`, up to which dense attention is exact."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from mlxglm.errors import RequestError, SettingsError
+from mlxglm.errors import SettingsError
 from mlxglm.plan.footprint import Footprint
 from mlxglm.settings import Settings
 
@@ -35,14 +32,3 @@ def check_context(footprint: Footprint, settings: Settings) -> None:
         raise SettingsError(f"--context-length {context} is above this model's limit of {limit}.")
     if context > longest_context(footprint, settings):
         raise SettingsError(f"--context-length {context} is too long.{indexer_note(footprint, settings, context)}")
-
-
-@contextmanager
-def noting_overflow(note: str) -> Iterator[None]:
-    """Adds the note to the refusal of a prompt that is too long."""
-    try:
-        yield
-    except RequestError as error:
-        if error.code == "context_length_exceeded":
-            error.args = (f"{error}{note}",)
-        raise

@@ -53,8 +53,7 @@ class Generation:
     @classmethod
     def in_background(cls, id: str, request: Request, fingerprint: str, context_length: int) -> Self:
         """It keeps its limit in this context, so that a later process can tell whether it has as much room."""
-        room = context_length - len(request.prompt)
-        limit = room if request.max_tokens is None else min(room, request.max_tokens)
+        limit = request.token_limit(context_length)
         return cls(id, fingerprint, len(request.prompt), replace(request.seeded(), max_tokens=limit), background=True)
 
     @property

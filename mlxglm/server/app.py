@@ -25,7 +25,6 @@ from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
 from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import ShutdownError
-from mlxglm.plan.context import noting_overflow
 from mlxglm.server.answer import Answer, DirectAnswer
 from mlxglm.server.body import BodyReader
 from mlxglm.server.guard import Guard
@@ -158,9 +157,8 @@ class Server:
         adapter, stored, owners = (
             read_response(body, name, self._stores.responses) if api is Response else (api(body, name), None, [])
         )
-        context = engine.plan.context_length
-        with noting_overflow(engine.plan.context_note):
-            requests = build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context)
+        context, note = engine.plan.context_length, engine.plan.context_note
+        requests = build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context, note)
         adapter.request = replace(adapter.request, prompt="", more_prompts=())  # Messages may hold megabytes of images.
         return adapter, [replace(each, owners=owners) for each in requests], stored, key_of(requests)
 

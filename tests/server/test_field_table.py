@@ -53,7 +53,7 @@ def read(path, **fields):
 def prepare(tokenizer):
     def prepared(path, defaults=None, flags=None, **fields):
         options = ServerOptions("demo", **flags or {})
-        return build_requests(read(path, **fields), tokenizer, options, defaults or Sampling(), 4096)[0]
+        return build_requests(read(path, **fields), tokenizer, options, defaults or Sampling(), 4096, "")[0]
 
     return prepared
 
