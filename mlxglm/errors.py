@@ -5,7 +5,11 @@ from contextlib import contextmanager
 
 
 class MlxglmError(Exception):
-    """Base of them all. The command line prints one as a single message, without a traceback."""
+    """Base of them all. The command line prints one as a single message. `param` names a request's field at fault."""
+
+    def __init__(self, message: str = "", param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
 
 
 class CheckpointError(MlxglmError):
@@ -21,12 +25,7 @@ class SettingsError(MlxglmError, ValueError):
 
 
 class RequestError(MlxglmError, ValueError):
-    """A request cannot be served as it is written. `param` names the field at fault."""
-
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.code = code
+    """A request cannot be served as it is written."""
 
 
 class BusyError(MlxglmError):
@@ -38,7 +37,7 @@ class PoolFullError(MlxglmError, MemoryError):
 
 
 class ShutdownError(MlxglmError):
-    """The engine is stopping, and cannot finish the request."""
+    """The engine is stopping, or cannot go on with the request for now."""
 
 
 class EngineError(MlxglmError):

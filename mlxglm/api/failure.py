@@ -20,25 +20,15 @@ class Failure:
     code: str | None = None
 
 
-class FailureError(MlxglmError):
-    """An error that has been put into words for the client already."""
-
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
-
-
 def explain(error: Exception) -> Failure:
     """The status and message for an error. It logs those that are not the client's fault."""
     match error:
-        case FailureError():
-            return error.failure
         case RequestError():
             return Failure(400, str(error), error.param, error.code)
         case BusyError():
             return Failure(429, str(error), code="rate_limit_exceeded")
         case NotFoundError():
-            return Failure(404, str(error))
+            return Failure(404, str(error), error.param)
         case StoreError():  # The reply service logs each once.
             return Failure(500, str(error))
         case PeerError() | ShutdownError():

@@ -17,15 +17,13 @@ from mlxglm.server.watching import wait_for, watching
 
 
 class Answer(Protocol):
-    """Use up `updates`, and then call `end` for a stream or `whole` otherwise."""
+    """Use up `updates`. Then `whole` is the answer for a client that does not stream."""
 
     def updates(self, idle_seconds: float) -> AsyncIterator[Progress | Events | None]:
         """Gives None whenever nothing has happened for `idle_seconds`."""
 
     def keep_alive(self) -> Events:
         """Events that change nothing."""
-
-    def end(self) -> Events: ...
 
     def fail(self, failure: Failure) -> Events: ...
 
@@ -46,6 +44,7 @@ class DirectAnswer:
                 for update in (update for follower in followers for update in follower.read()):
                     yield self._adapter.add(update) if isinstance(update, Delta) else update
                 if all(follower.done for follower in followers):
+                    yield self._adapter.end(self._usage())
                     return
                 if not await wait_for(changed, idle_seconds):
                     yield None
@@ -53,9 +52,6 @@ class DirectAnswer:
 
     def keep_alive(self) -> Events:
         return self._adapter.keep_alive()
-
-    def end(self) -> Events:
-        return self._adapter.end(self._usage())
 
     def fail(self, failure: Failure) -> Events:
         return self._adapter.fail(failure)

@@ -40,13 +40,12 @@ async def send_stream(
                 # Some clients time the gaps between events, to which a comment makes no difference.
                 await response.write(_comment(progress) + _frames(answer.keep_alive()))
                 deadline = clock() + KEEP_ALIVE_SECONDS
-        last_frames = _frames(answer.end())
     except ConnectionError:
         raise
     except Exception as error:
         response[LATE_FAILURE] = explain(error)
-        last_frames = _frames(answer.fail(response[LATE_FAILURE]))
-    await response.write_eof(last_frames)
+        await response.write(_frames(answer.fail(response[LATE_FAILURE])))
+    await response.write_eof()
     return response
 
 

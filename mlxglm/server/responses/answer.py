@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from typing import cast
 
 from mlxglm.api.adapter import Events
-from mlxglm.api.failure import Failure, FailureError, openai_error
+from mlxglm.api.failure import Failure, openai_error
 from mlxglm.api.request import Json
 from mlxglm.engine.outputs import Progress
-from mlxglm.errors import NotFoundError
+from mlxglm.errors import NotFoundError, ShutdownError
 from mlxglm.replies.generations import Generation
 from mlxglm.replies.recorder import Recorder
 from mlxglm.replies.service import ReplyService
@@ -67,9 +67,6 @@ class StoredAnswer:
     def keep_alive(self) -> Events:
         return self._replay.events.keep_alive() if self._in_foreground and not self._replay.ended else ()
 
-    def end(self) -> Events:
-        return ()
-
     def fail(self, failure: Failure) -> Events:
         """Unless the reply has ended, this stream failed and not the response. So the error has no event number."""
         return () if self._replay.ended else [openai_error(failure)]
@@ -81,7 +78,7 @@ class StoredAnswer:
         if self._service.refusal:
             raise self._service.refusal
         if reason := self._service.why_waiting(known.id):
-            raise FailureError(Failure(503, f"The response is waiting, and is not lost. {reason}"))
+            raise ShutdownError(f"The response is waiting, and is not lost. {reason}")
         if found := self._service.running(known.id) or self._service.find(known.id, known):
             return found
         raise not_found(known.id)

@@ -3,12 +3,11 @@
 import json
 from typing import NamedTuple
 
-from mlxglm.api.failure import Failure, FailureError
 from mlxglm.api.request import Json
 from mlxglm.api.responses import Response
 from mlxglm.api.responses_items import item_type
 from mlxglm.api.responses_request import StoreFields
-from mlxglm.errors import RequestError
+from mlxglm.errors import NotFoundError, RequestError
 from mlxglm.prompt_cache.claims import ALL_RESPONSES
 from mlxglm.server.responses.items import MAX_ID_CHARACTERS, stored_items
 from mlxglm.server.responses.store import KEPT_DAYS, MAX_CHAIN_BYTES, ResponseStore, StoredResponse
@@ -83,5 +82,5 @@ def _referenced(store: ResponseStore, item_id: object, where: str) -> Json:
         raise RequestError(f"{where} is an item_reference, so it needs the id of an item.", where)
     if (item := store.item(item_id)) is None:
         message = f"Item with id {item_id[:MAX_ID_CHARACTERS]!r} not found. {_WHY_MISSING} Send the item itself."
-        raise FailureError(Failure(404, message, where))
+        raise NotFoundError(message, where)
     return item
