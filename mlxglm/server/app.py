@@ -55,13 +55,13 @@ class Server:
     def __init__(self, engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, loopback: bool) -> None:
         self._engine, self._tokenizer, self._options = engine, tokenizer, options
         self._guard = Guard(options, loopback)
-        self._monitor = Monitor(engine, options)
+        self._monitor = Monitor(engine)
         self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
         self._bodies = BodyReader()
         self._stores = stores = Stores(engine, tokenizer, options)
         self._responses = ResponseRoutes(engine, stores.service, stores.responses)
         self._takeovers = Takeovers(engine)
-        status = StatusRoutes(engine, self._monitor, options.model_name, lambda: stores.service.refusal)
+        status = StatusRoutes(engine, self._monitor, options, stores.service)
         self._page = PageRoutes(engine, options, stores, self._guard, self._bodies, status.health)
 
         self.app = web.Application(middlewares=[self._observe])

@@ -1,18 +1,15 @@
-"""The server's monitoring: the log line, `/metrics` and `/stats`. None of them holds a request's text."""
+"""The line that is logged for each request, and the Prometheus metrics. Neither holds a request's text."""
 
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mlxglm.api.request import Json
 from mlxglm.api.usage import Usage
 from mlxglm.engine.engine import Engine
-from mlxglm.engine.sequence import Sequence
-from mlxglm.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -22,18 +19,13 @@ _BUCKETS_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
 class Monitor:
-    def __init__(self, engine: Engine, options: ServerOptions) -> None:
-        self._engine, self._options = engine, options
-        self._registry = CollectorRegistry()
-        self._registry.register(_EngineCollector(engine))
-        ProcessCollector(registry=self._registry)
-        self._requests = Counter("mlxglm_requests", "Requests answered.", ["route", "status"], registry=self._registry)
+    def __init__(self, engine: Engine) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(_EngineCollector(engine))
+        ProcessCollector(registry=registry)
+        self._requests = Counter("mlxglm_requests", "Requests answered.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
-            "mlxglm_request_seconds",
-            "Time to the last byte.",
-            ["route"],
-            registry=self._registry,
-            buckets=_BUCKETS_SECONDS,
+            "mlxglm_request_seconds", "Time to the last byte.", ["route"], registry=registry, buckets=_BUCKETS_SECONDS
         )
 
     def record(self, method: str, route: str, status: int, seconds: float, usage: Usage | None) -> None:
@@ -44,37 +36,6 @@ class Monitor:
             line += f", {usage.prompt_tokens} tokens in ({usage.cached_tokens} cached), {usage.completion_tokens} out"
         is_quiet = route in _POLLED_ROUTES or route.startswith("/page/") or route.endswith(_QUIET_ENDINGS)
         logger.log(logging.DEBUG if is_quiet else logging.INFO, "%s", line)
-
-    def metrics(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def stats(self) -> Json:
-        engine, plan = self._engine, self._engine.plan
-        return {
-            "model": self._options.model_name,
-            "thinking": self._options.thinking,
-            "state": "idle" if engine.is_idle else "loaded" if engine.is_loaded else "loading",
-            "backend": engine.backend,
-            "mtp": plan.mtp,
-            "skip_below": plan.settings.skip_below,
-            "plan": {
-                "context_length": plan.context_length,
-                "batch": plan.batch,
-                "expert_slots": plan.expert_slots,
-                "limit_bytes": plan.limit_bytes,
-                "planned_bytes": plan.planned_bytes,
-                "items": dict(plan.items),
-            },
-            "pool": {"bytes": engine.pool.division(), "expert_slots": engine.pool.slab.expert_slots},
-            "forecast": {"first_token_seconds": engine.first_token_forecast},
-            "jobs": [_describe(sequence) for sequence in engine.sequences()],
-            "totals": asdict(engine.totals()),
-        }
-
-
-def _describe(sequence: Sequence) -> Json:
-    progress = sequence.progress and asdict(sequence.progress)
-    return {"id": sequence.id, "state": sequence.state, "progress": progress, "stats": asdict(sequence.stats)}
 
 
 class _EngineCollector(Collector):

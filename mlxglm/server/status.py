@@ -1,23 +1,25 @@
 """The routes that describe the server: its model, its health and its figures."""
 
 import time
-from collections.abc import Callable
+from dataclasses import asdict
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from mlxglm.api.request import Json
 from mlxglm.engine.engine import Engine
+from mlxglm.engine.sequence import Sequence
+from mlxglm.replies.service import ReplyService
 from mlxglm.server.monitor import Monitor
+from mlxglm.server.options import ServerOptions
 
 _LOADING = "The model is loading. Requests for a reply are accepted, and wait for it."
 _IDLE = "The model is unloaded to save memory. The next request for a reply loads it."
 
 
 class StatusRoutes:
-    def __init__(self, engine: Engine, monitor: Monitor, name: str, refusal: Callable[[], Exception | None]) -> None:
-        """`refusal` gives the reason once the server is stopping."""
-        self._engine, self._monitor, self._name, self._refusal = engine, monitor, name, refusal
+    def __init__(self, engine: Engine, monitor: Monitor, options: ServerOptions, service: ReplyService) -> None:
+        self._engine, self._monitor, self._options, self._service = engine, monitor, options, service
         self._started = int(time.time())
 
     def routes(self) -> list[web.RouteDef]:
@@ -30,7 +32,7 @@ class StatusRoutes:
         ]
 
     def health(self) -> Json:
-        if (problem := self._engine.failure or self._refusal() or self._engine.problem) is not None:
+        if (problem := self._engine.failure or self._service.refusal or self._engine.problem) is not None:
             return {"status": "unavailable", "message": str(problem)}
         if not self._engine.has_loaded:
             return {"status": "loading", "message": _LOADING}
@@ -46,7 +48,7 @@ class StatusRoutes:
         return web.json_response(self._describe_model())
 
     def _describe_model(self) -> Json:
-        name = self._name
+        name = self._options.model_name
         openai = {"id": name, "object": "model", "created": self._started, "owned_by": "mlxglm"}
         created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
         anthropic = {"type": "model", "display_name": name, "created_at": created_at}
@@ -58,12 +60,38 @@ class StatusRoutes:
 
     async def _stats(self, request: web.Request) -> web.Response:
         self._require_model()
-        return web.json_response(self._monitor.stats())
+        engine, plan = self._engine, self._engine.plan
+        stats = {
+            "model": self._options.model_name,
+            "thinking": self._options.thinking,
+            "state": "idle" if engine.is_idle else "loaded" if engine.is_loaded else "loading",
+            "backend": engine.backend,
+            "mtp": plan.mtp,
+            "skip_below": plan.settings.skip_below,
+            "plan": {
+                "context_length": plan.context_length,
+                "batch": plan.batch,
+                "expert_slots": plan.expert_slots,
+                "limit_bytes": plan.limit_bytes,
+                "planned_bytes": plan.planned_bytes,
+                "items": dict(plan.items),
+            },
+            "pool": {"bytes": engine.pool.division(), "expert_slots": engine.pool.slab.expert_slots},
+            "forecast": {"first_token_seconds": engine.first_token_forecast},
+            "jobs": [_describe(sequence) for sequence in engine.sequences()],
+            "totals": asdict(engine.totals()),
+        }
+        return web.json_response(stats)
 
     async def _metrics(self, request: web.Request) -> web.Response:
         self._require_model()
-        return web.Response(body=self._monitor.metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=generate_latest(self._monitor.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     def _require_model(self) -> None:
         if not self._engine.has_loaded:
             raise web.HTTPServiceUnavailable(text=_LOADING)
+
+
+def _describe(sequence: Sequence) -> Json:
+    progress = sequence.progress and asdict(sequence.progress)
+    return {"id": sequence.id, "state": sequence.state, "progress": progress, "stats": asdict(sequence.stats)}
