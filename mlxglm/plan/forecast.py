@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import comb
+from functools import reduce
+from math import factorial
 from typing import NamedTuple
 
 import numpy as np
@@ -130,18 +131,7 @@ def _expert_work_bytes(footprint: Footprint) -> float:
 
 def _most_misses(experts: int, chance: float, macs: int) -> float:
     """The expected number of misses on the Mac that has the most. An expert misses on a given Mac with `chance`."""
-
-    def at_most(limit: int) -> float:
-        ways = np.ones(1)  # ways[n]: the orders in which n misses fall on the Macs so far, none with over `limit`
-        for _ in range(macs):
-            ways = np.array(
-                [
-                    sum(comb(n, own) * ways[n - own] for own in range(min(limit, n) + 1) if n - own < len(ways))
-                    for n in range(experts + 1)
-                ]
-            )
-        return float(
-            sum(comb(experts, n) * w * chance**n * (1 - chance * macs) ** (experts - n) for n, w in enumerate(ways))
-        )
-
-    return sum(1 - at_most(limit) for limit in range(experts))
+    # A multinomial's generating function: one series for the hits, and for each Mac one that ends at the limit.
+    hits, misses = (np.array([p**n / factorial(n) for n in range(experts + 1)]) for p in (1 - chance * macs, chance))
+    *at_most, anyhow = (reduce(np.convolve, [misses[: n + 1]] * macs, hits)[experts] for n in range(experts + 1))
+    return float(sum(1 - each / anyhow for each in at_most))

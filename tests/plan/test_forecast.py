@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 
 import pytest
 
@@ -7,7 +9,7 @@ from mlxglm.formats.config import GLM_5_2
 from mlxglm.measure.fit import DiskRates, assess
 from mlxglm.plan.builds import published_builds
 from mlxglm.plan.compute import estimated_compute
-from mlxglm.plan.forecast import forecast_speed
+from mlxglm.plan.forecast import _most_misses, forecast_speed
 from mlxglm.plan.machine import Machine, mac_with
 from mlxglm.plan.memory import plan_memory
 from mlxglm.settings import Settings
@@ -82,3 +84,11 @@ def test_the_manual_sets_todays_forecast_beside_the_published_runs(chip, gib, gb
     lines = (ROOT / "docs" / "memory-and-speed.md").read_text("utf-8").splitlines()
     rows = [line for line in lines if line.startswith(f"| {chip}, {gib} GB | {gbps} |")]
     assert f"| {format_speeds(forecast.tokens_per_second)} |" in "\n".join(rows)
+
+
+@pytest.mark.parametrize(("experts", "macs", "miss_rate"), [(8, 1, 0.3), (4, 3, 0.6), (6, 2, 1.0), (8, 2, 0.0)])
+def test_the_busiest_macs_misses_are_the_mean_over_every_way_that_they_can_fall(experts, macs, miss_rate):
+    chances = [miss_rate / macs] * macs + [1 - miss_rate]  # The last is a hit.
+    ways = itertools.product(range(macs + 1), repeat=experts)
+    mean = sum(math.prod(chances[place] for place in way) * max(map(way.count, range(macs))) for way in ways)
+    assert _most_misses(experts, miss_rate / macs, macs) == pytest.approx(mean)
