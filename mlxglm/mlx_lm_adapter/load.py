@@ -39,15 +39,15 @@ def load(
     """A model and tokenizer that work with mlx-lm's helpers, from a path, a downloaded Hub id, or "demo".
 
     The positional arguments are `mlx_lm.load`'s. `lazy` and `trust_remote_code` change nothing.
-    mlx-lm's loop cannot use an MTP head, so "auto" spends that memory on experts. "on" checks and loads the head.
     """
     if adapter_path is not None:
         raise SettingsError("adapter_path is not supported, since the weights stay on disk. Load a fused checkpoint.")
-    mtp = parse_switch(mtp)
+    if parse_switch(mtp) not in ("auto", "off"):
+        raise SettingsError("mlx-lm's loop cannot draft with the MTP head. Leave out mtp, or use `mlxglm serve`.")
     settings = Settings(
         memory_budget=None if memory_budget is None else parse_size(memory_budget, "memory_budget"),
         context_length=context_length,
-        mtp="off" if mtp == "auto" else mtp,  # type: ignore[arg-type]
+        mtp="off",
         expert_slots=expert_slots,
         backend=backend,
         kv_dtype=kv_dtype,

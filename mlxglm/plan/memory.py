@@ -235,10 +235,6 @@ def _choose(footprint: Footprint, machine: Machine, settings: Settings) -> Plan:
         for context in contexts:
             if (plan := _plan(footprint, machine, settings, context, mtp=mtp)).fits:
                 return plan
-        # Sooner than refuse, let short passes take some fresh buffers.
-        smaller = plan.fixed | {"allocator_cache": plan.fixed["allocator_cache"] // 2}
-        if (plan := _judged(replace(plan, fixed=smaller), machine)).fits:
-            return plan
     return plan
 
 

@@ -63,7 +63,7 @@ def test_fit_plans_the_recommended_checkpoint_offline():
     assert sum(plan["items"].values()) == plan["planned_bytes"]
     assert plan["full_context"]["items"]["kv"] == 8 * plan["items"]["kv"]
     assert plan["full_context"]["expert_slots"] < plan["expert_slots"]
-    assert set(plan["forecast"]) == {"hit_rate", "tokens_a_second", "first_token_seconds"}  # as released
+    assert set(plan["forecast"]) == {"hit_rate", "tokens_per_second", "first_token_seconds"}
     assert [sku["fits"] for sku in plan["skus"]] == [False, False] + [True] * 10
     text = mlxglm("fit", *flags, "--skus", "--macs", 2).stdout
     assert all(words in text for words in ("FITS", "Forecast", "Headroom", "That is slow", "512 GB", "2 Macs"))

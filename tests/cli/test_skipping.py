@@ -48,7 +48,7 @@ def test_fit_forecasts_it_and_names_the_source():
     exact, skipping, most = (json.loads(fit("--json", "--skip-below", threshold)) for threshold in ("0", "0.12", "1"))
     assert "skipping" not in exact and most["skipping"]["reads_skipped"] == 6 / 8
     assert skipping["forecast"]["first_token_seconds"] == exact["forecast"]["first_token_seconds"]
-    slow, fast = (each["forecast"]["tokens_a_second"] for each in (exact, skipping))
+    slow, fast = (each["forecast"]["tokens_per_second"] for each in (exact, skipping))
     assert slow[0] < 0.43 < slow[1] < fast[0] < 0.91 < fast[1]  # what colibri-poc measured, with almost no hits
     assert "saves 60% of the reads, from the shares that colibri-poc published" in fit("--skip-below", "0.12")
 

@@ -123,9 +123,10 @@ def test_the_cpu_back_end_gives_smaller_overheads_to_the_experts(machine, backen
     assert whole.limit_bytes - whole.planned_bytes < 4 * G64.main.slot_bytes
 
 
-def test_a_budget_that_fitted_at_the_release_still_does():
-    """It is the least in which `mlxglm.load` then took the default build, with a context of 32,768."""
-    assert plan_memory(G64, mac_with(32 * GIB), Settings(16_707_467_392, 32768, mtp="off")).fits
+def test_a_tight_plan_gives_up_the_mtp_head_and_keeps_the_whole_buffer_cache():
+    footprint = next(build.footprint for build in published_builds() if build.name == "UD-IQ2_M")
+    plan = plan_memory(footprint, mac_with(24 * GIB), Settings())
+    assert (plan.fits, plan.mtp, plan.items["allocator_cache"]) == (True, False, 512 * MIB)
 
 
 def test_auto_gives_up_mtp_to_fit():

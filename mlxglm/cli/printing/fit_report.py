@@ -62,12 +62,12 @@ def assessment_json(assessment: Assessment) -> dict[str, Any]:
         "forecast": forecast
         and {
             "hit_rate": forecast.hit_rate,
-            "tokens_a_second": forecast.tokens_per_second,  # a released key
+            "tokens_per_second": forecast.tokens_per_second,
             "first_token_seconds": forecast.first_token_seconds,
         },
         "full_context": {
             **plan.full_context._asdict(),
-            "forecast": full and {"hit_rate": full.hit_rate, "tokens_a_second": full.tokens_per_second},
+            "forecast": full and {"hit_rate": full.hit_rate, "tokens_per_second": full.tokens_per_second},
         },
     }
 
