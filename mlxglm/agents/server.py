@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import typer
 from rich.console import Console
@@ -37,8 +37,8 @@ class ServerSpec(NamedTuple):
     model: str | None
     port: int
     api_key: str | None
-    values: dict[str, Any]  # of `Settings`
-    flags: list[str]  # those of them that the user gave
+    settings: Settings
+    flags: list[str]  # those that the user gave for them
 
 
 @contextmanager
@@ -64,10 +64,9 @@ def describe(wanted: ServerSpec) -> Endpoint:
     if found := _find(wanted):
         return found
     model = choose_model(wanted.model)
-    plan = plan_memory(measure_footprint(open_checkpoint(locate(model))), this_machine(), Settings(**wanted.values))
-    plan.require_fit()
+    plan = plan_memory(measure_footprint(open_checkpoint(locate(model))), this_machine(), wanted.settings).require_fit()
     # The default context depends on the memory that is free, so it is written out.
-    pinned = [] if wanted.values["context_length"] else [f"--context-length={plan.context_length}"]
+    pinned = [] if wanted.settings.context_length else [f"--context-length={plan.context_length}"]
     log.info(
         "No server is running. These settings are for the one that this starts%s:\n  mlxglm %s",
         f", with the key in {KEY_VARIABLE}" if wanted.api_key else "",

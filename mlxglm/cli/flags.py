@@ -203,6 +203,27 @@ def sampling_flags(
     return values
 
 
+@with_groups(values=model_flags, caching=cache_flags)
+def run_flags(values: Values, caching: Values, skip_below: SkipBelow = Settings.skip_below) -> Values:
+    """The `Settings` of a command that generates replies."""
+    return values | caching | {"skip_below": skip_below}
+
+
+RUN_FLAGS = set(inspect.signature(run_flags).parameters)
+
+
+@with_groups(sampling=sampling_flags)
+def request_flags(
+    sampling: Values,
+    max_tokens: MaxTokens = None,
+    thinking: Thinking = THINKING,
+    thinking_budget: ThinkingBudget = None,
+    keep_reasoning: KeepReasoning = False,
+) -> Values:
+    """The `RequestDefaults` of a server or a batch."""
+    return locals() | {"thinking": is_on(thinking, "--thinking")}
+
+
 def is_on(value: str, flag: str) -> bool:
     if (word := parse_switch(value)) not in ("on", "off"):
         raise SettingsError(f"{flag} must be on or off, not {value!r}.")

@@ -28,7 +28,9 @@ def served():
 
 def test_a_running_server_is_used_and_flags_for_another_are_pointed_out(served, caplog):
     _, client = served
-    with agent_server.running(agent_server.ServerSpec("other", client.port, "secret", {}, ["--batch=2"])) as server:
+    with agent_server.running(
+        agent_server.ServerSpec("other", client.port, "secret", Settings(), ["--batch=2"])
+    ) as server:
         assert server == Endpoint(client.url, "secret", "demo", 2048, server.first_token_seconds)
         assert 0 < server.first_token_seconds[1000][0] < server.first_token_seconds[32_000][0]
     assert "not changed by --model=other --batch=2" in caplog.text
@@ -69,4 +71,4 @@ def test_a_silent_program_is_given_up_on(monkeypatch):
     monkeypatch.setattr(probing, "TIMEOUT_SECONDS", 0.01)
     monkeypatch.setattr(agent_server, "SILENCE_SECONDS", 0)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(SettingsError, match="does not answer"):
-        agent_server.describe(agent_server.ServerSpec("demo", silent.getsockname()[1], None, {}, []))
+        agent_server.describe(agent_server.ServerSpec("demo", silent.getsockname()[1], None, Settings(), []))

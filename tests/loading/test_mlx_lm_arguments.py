@@ -56,6 +56,7 @@ def test_stop_tokens_and_a_template_are_honoured(tokenizer):
     ("arguments", "name"),
     [
         ({"adapter_path": "adapters"}, "adapter_path"),
+        ({"mtp": "on"}, "mtp"),
         ({"model_config": {"num_experts_per_tok": 1}}, "num_experts_per_tok"),
         ({"model_config": {"eos_token_id": "two"}}, "eos_token_id"),
         ({"tokenizer_config": {"add_prefix_space": True}}, "add_prefix_space"),

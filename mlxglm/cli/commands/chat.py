@@ -1,6 +1,5 @@
 """`mlxglm chat`."""
 
-import inspect
 import logging
 import os
 import sys
@@ -15,7 +14,6 @@ import typer
 from mlxglm.cli import flags
 from mlxglm.cli.startup import Launch, find_model, place_in_ring
 from mlxglm.errors import SettingsError
-from mlxglm.settings import Settings
 from mlxglm.system.folders import cache_folder, data_folder
 from mlxglm.system.signals import exit_on_stop_signals
 from mlxglm.terminal.plain_input import read_lines, valid_text
@@ -29,15 +27,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LOADING_FLAGS = {*inspect.signature(flags.model_flags).parameters, "cache_dir", "cache_size", "skip_below"}
+_LOADING_FLAGS = flags.RUN_FLAGS - {"no_disk_cache"}
 
 
-@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
+@flags.with_groups(sampling=flags.sampling_flags, values=flags.run_flags)
 def chat(
     context: typer.Context,
     sampling: flags.Values,
     values: flags.Values,
-    caching: flags.Values,
     words: Annotated[
         list[str] | None,
         typer.Argument(
@@ -57,7 +54,6 @@ def chat(
     ] = None,
     thinking_budget: flags.ThinkingBudget = None,
     chat_template: flags.ChatTemplate = None,
-    skip_below: flags.SkipBelow = Settings.skip_below,
     data_dir: flags.DataDir = None,
 ) -> None:
     """Chat in the terminal, through a running server if it has the model. Conversations are saved."""
@@ -77,8 +73,8 @@ def chat(
     limits = _given(temperature=sampling.pop("temperature", None), max_tokens=max_tokens and min(max_tokens, 1 << 30))
     think = None if thinking is None else flags.is_on(thinking, "--thinking")
     given = _given(system=system and valid_text(system), thinking=think)
-    (rank, macs), cache_dir, is_typed = place_in_ring(), caching["cache_dir"], sys.stdin.isatty()
-    folder = data_folder(data_dir) if caching["prompt_cache"] == "disk" and rank == 0 else None
+    (rank, macs), cache_dir, is_typed = place_in_ring(), values["cache_dir"], sys.stdin.isatty()
+    folder = data_folder(data_dir) if values["prompt_cache"] == "disk" and rank == 0 else None
     servers = database_path(folder).parent if folder and macs == 1 else None  # Other Macs wait for this one to load.
     is_kept = is_typed or resume
     with ExitStack() as stack:
@@ -90,7 +86,7 @@ def chat(
         elif model is None and (server := find_server(servers)):
             model = server.location
         model, template = choose_model(model), str(chat_template.absolute()) if chat_template else last_template
-        launch = find_model(model, values | caching | {"skip_below": skip_below}, Path(template) if template else None)
+        launch = find_model(model, values, Path(template) if template else None)
         if server := find_server(servers, launch.location):
             exit_on_stop_signals()
             store = store if is_kept else stack.enter_context(open_conversations(folder, cache_dir))

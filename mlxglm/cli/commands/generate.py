@@ -16,19 +16,17 @@ from mlxglm.cli import flags
 from mlxglm.cli.prompt_files import read_file, read_stdin
 from mlxglm.cli.startup import find_model
 from mlxglm.errors import RequestError, SettingsError
-from mlxglm.settings import Settings
 
 log = logging.getLogger(__name__)
 
 EXAMPLE_CHARACTERS = 200
 
 
-@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
+@flags.with_groups(sampling=flags.sampling_flags, values=flags.run_flags)
 def generate(
     context: typer.Context,
     sampling: flags.Values,
     values: flags.Values,
-    caching: flags.Values,
     model: flags.OptionalModel = None,
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The user's message; - reads stdin. Required.")
@@ -43,7 +41,6 @@ def generate(
     thinking: flags.Thinking = flags.THINKING,
     thinking_budget: flags.ThinkingBudget = None,
     chat_template: flags.ChatTemplate = None,
-    skip_below: flags.SkipBelow = Settings.skip_below,
 ) -> None:
     """Answer one prompt, which piped input joins. The answer goes to stdout, and any reasoning to stderr."""
     from mlxglm.chat import Reply
@@ -59,9 +56,8 @@ def generate(
             raise SettingsError(
                 f"--raw applies no chat template, so it has no place for {flag}. Leave one of them out."
             )
-    caching["prompt_cache"] = "unfinished" if caching["prompt_cache"] == "disk" else "off"
-    values["skip_below"] = skip_below
-    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values | caching, chat_template)
+    values["prompt_cache"] = "unfinished" if values["prompt_cache"] == "disk" else "off"
+    think, launch = flags.is_on(thinking, "--thinking"), find_model(model, values, chat_template)
     tokenizer, reply, transcript = launch.tokenizer, Reply(), PlainTranscript()
     # `mlx.launch` holds a pipe open on every rank's stdin.
     is_piped = sys.stdin is not None and not sys.stdin.isatty() and launch.settings.macs == 1
@@ -85,7 +81,7 @@ def generate(
                 if not as_json:
                     transcript.add(part)
 
-    stats = sequence.stats
+    stats, skip_below = sequence.stats, launch.settings.skip_below
     if as_json:
         result = {"text": reply.content, "reasoning": reply.reasoning, "token_ids": [t.id for t in sequence.log]}
         result_stats = {"backend": engine.backend, "skip_below": skip_below, **asdict(stats)}

@@ -1,6 +1,5 @@
 """`mlxglm launch`."""
 
-import inspect
 import os
 import re
 import shutil
@@ -13,7 +12,7 @@ import typer
 from mlxglm.cli import flags
 from mlxglm.errors import SettingsError
 from mlxglm.server.options import ServerOptions
-from mlxglm.settings import Settings, check_skip_below
+from mlxglm.settings import Settings
 from mlxglm.system.api_key import given_key
 from mlxglm.system.signals import exit_on_stop_signals
 
@@ -21,12 +20,11 @@ READING_SECONDS = 3  # for the advice, before an agent covers the screen
 _PLAIN_KEY = re.compile(r"(?:(?![\"'{}\\])[!-~])+")
 
 
-@flags.with_groups(values=flags.model_flags, caching=flags.cache_flags)
+@flags.with_groups(values=flags.run_flags)
 def launch(
     context: typer.Context,
     name: Annotated[Literal["claude", "codex", "opencode"], typer.Argument(metavar="AGENT", help="The agent to run.")],
     values: flags.Values,
-    caching: flags.Values,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="After --, for the agent.")] = None,
     only_print: Annotated[bool, typer.Option("--print", help="Show the agent's command, and start nothing.")] = False,
     model: Annotated[
@@ -38,7 +36,6 @@ def launch(
         str | None,
         typer.Option(metavar="KEY", help="The server's API key. Default: $MLXGLM_API_KEY, or the one that it made."),
     ] = None,
-    skip_below: flags.SkipBelow = Settings.skip_below,
 ) -> None:
     """Run a coding agent on the local model. If no server is running, one is started, and stopped afterwards."""
     from mlxglm.agents import advice, claude, codex, opencode, processes
@@ -50,14 +47,13 @@ def launch(
         raise SettingsError(
             "Not every agent can send this API key. Choose one of ASCII without spaces, quotes, braces or backslashes."
         )
-    check_skip_below(skip_below)
-    values["skip_below"] = skip_below
     agent.check(arguments, os.environ)
     if not only_print and shutil.which(agent.program) is None:
         raise SettingsError(
             f"{agent.title} is not installed, or not on your PATH. Run `npm install -g {agent.npm_package}`."
         )
-    wanted = agent_server.ServerSpec(model, port, api_key, flags.SERVING | values | caching, _serve_flags(context))
+    settings, words = Settings(**flags.SERVING | values), flags.given_words(context, flags.RUN_FLAGS)
+    wanted = agent_server.ServerSpec(model, port, api_key, settings, words)
     if only_print:
         server = agent_server.describe(wanted)
         advice.advise(agent, server, arguments)
@@ -70,9 +66,3 @@ def launch(
             time.sleep(READING_SECONDS)
         status = processes.run_agent(agent.command(server, arguments, os.environ))
     raise typer.Exit(status)
-
-
-def _serve_flags(context: typer.Context) -> list[str]:
-    """The model and cache flags that the user gave, as words for `serve`."""
-    names = {name for group in (flags.model_flags, flags.cache_flags) for name in inspect.signature(group).parameters}
-    return flags.given_words(context, {*names, "skip_below"})

@@ -20,11 +20,10 @@ class Prepared(NamedTuple):
     options: ServerOptions
 
 
-@flags.with_groups(sampling=flags.sampling_flags, values=flags.model_flags, caching=flags.cache_flags)
+@flags.with_groups(defaults=flags.request_flags, values=flags.run_flags)
 def prepare(
-    sampling: flags.Values,
+    defaults: flags.Values,
     values: flags.Values,
-    caching: flags.Values,
     model: flags.OptionalModel = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = ServerOptions.host,
     port: Annotated[int, typer.Option(metavar="N", help="0 takes any free port.")] = ServerOptions.port,
@@ -40,12 +39,7 @@ def prepare(
     unload_after: Annotated[
         str, typer.Option(metavar="MINUTES|off", help="Free the model's memory after this long without a request.")
     ] = str(SERVER_UNLOAD_MINUTES),
-    max_tokens: flags.MaxTokens = None,
-    thinking: flags.Thinking = flags.THINKING,
-    thinking_budget: flags.ThinkingBudget = None,
-    keep_reasoning: flags.KeepReasoning = False,
     chat_template: flags.ChatTemplate = None,
-    skip_below: flags.SkipBelow = Settings.skip_below,
     data_dir: flags.DataDir = None,
 ) -> Prepared:
     """Checks the flags of `serve`, and finds the model."""
@@ -60,15 +54,11 @@ def prepare(
         port=port,
         api_key=given_key(api_key),
         allowed_origins=tuple(allow_origin or ()),
-        thinking=flags.is_on(thinking, "--thinking"),
-        thinking_budget=thinking_budget,
-        keep_reasoning=keep_reasoning,
-        max_tokens=max_tokens,
-        sampling=sampling,
-        data_folder=data_folder(data_dir) if caching["prompt_cache"] == "disk" else None,
+        data_folder=data_folder(data_dir) if values["prompt_cache"] == "disk" else None,
+        **defaults,
     )
-    values |= {"max_queue": max_queue, "skip_below": skip_below, "unload_after": _parse_idle_time(unload_after)}
-    return Prepared(find_model(model, flags.SERVING | values | caching, chat_template), options)
+    values |= {"max_queue": max_queue, "unload_after": _parse_idle_time(unload_after)}
+    return Prepared(find_model(model, flags.SERVING | values, chat_template), options)
 
 
 @flags.with_groups(prepared=prepare)
