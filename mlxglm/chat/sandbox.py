@@ -5,12 +5,11 @@ jinja's sandbox keeps a template from Python's objects, but one filter or operat
 
 import json
 import os
-import signal
 import threading
 from pathlib import Path
 from typing import Any
 
-from mlxglm.sizes import MIB, format_size
+from mlxglm.sizes import MIB
 from mlxglm.system.child import Child, ChildError
 
 MAX_BYTES = 512 * MIB
@@ -29,9 +28,5 @@ def run_in_sandbox(job: dict[str, Any]) -> dict[str, Any]:
     try:
         with _lock:
             return dict(json.loads(_child.call(line, seconds, MAX_BYTES)))
-    except MemoryError:
-        return {"error": f"It takes more than {format_size(MAX_BYTES)} of memory."}
     except ChildError as error:
-        if error.status == -signal.SIGPROF:
-            return {"error": f"It takes more than {seconds:.0f} s."}
-        return {"error": f"The process that renders it ended with status {error.status}."}
+        return {"error": f"It {error}."}

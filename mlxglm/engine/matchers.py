@@ -112,7 +112,7 @@ def _failing_trial(grammars: list[str]) -> str | None:
             except ChildError as error:
                 if -error.status in _OVER_A_LIMIT:
                     return grammar
-                raise MlxglmError(f"The check of a schema ended with status {error.status}. Try again.") from None
+                raise MlxglmError(f"The check of a schema {error}. Try again.") from None
     return None
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import signal
 import threading
 from contextlib import closing, suppress
 from pathlib import Path
@@ -47,16 +46,11 @@ def text_of(name: str, data: bytes) -> str:
 
 
 def _pdf_text(name: str, data: bytes) -> str:
-    cure = "Split it, or copy its text into a text file."
     try:
         with _pdf_lock, closing(Child(Path(__file__).with_name("pdf_child.py"), "read_pdf")) as child:
             result = json.loads(child.call(b'"%b"' % base64.b64encode(data), PDF_SECONDS, PDF_BYTES))
-    except MemoryError:
-        raise RequestError(f"Reading {name} takes more than {format_size(PDF_BYTES)} of memory. {cure}") from None
     except ChildError as error:
-        is_slow = error.status == -signal.SIGPROF
-        cause = f"takes more than {PDF_SECONDS} s" if is_slow else f"failed with status {error.status}"
-        raise RequestError(f"Reading {name} {cause}. {cure}") from None
+        raise RequestError(f"Reading {name} {error}. Split it, or copy its text into a text file.") from None
     if "problem" in result:
         raise RequestError(f"{name} {result['problem']}")
     return str(result["text"])

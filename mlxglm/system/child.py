@@ -17,14 +17,17 @@ from pathlib import Path
 
 import psutil
 
+from mlxglm.sizes import format_size
+
 POLL_SECONDS = 0.01  # between looks at the child's memory, since macOS does not enforce RLIMIT_AS
 KEPT_BYTES = 16 << 20  # A child that has handled more in one call is not kept, so that it gives its memory back.
 
 
 class ChildError(Exception):
-    """The child ended without an answer. Its `status` is -SIGPROF if it ran out of time."""
+    """The child gave no answer. The message says why, in words that follow "It". `status` is -SIGPROF for time."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, cause: str, status: int = 0) -> None:
+        super().__init__(cause)
         self.status = status
 
 
@@ -38,14 +41,14 @@ class Child:
         self._is_closed = False
 
     def call(self, argument: bytes, cpu_seconds: float, max_bytes: int | None = None) -> bytes:
-        """Takes and returns one line of JSON. Raises ChildError, or MemoryError if the child outgrows `max_bytes`."""
+        """Takes and returns one line of JSON. Raises ChildError, also if the child outgrows `max_bytes`."""
         process = self._take_idle()
         if process is None or process.poll() is not None:  # It has died, or belongs to the process that forked this.
             _stop(process)
             process = self._start()
         with ExitStack() as unless_kept:
             unless_kept.callback(_stop, process)  # Its answer must not reach the next caller.
-            answer = _ask(process, b"%f\n%b\n" % (max(cpu_seconds, 1e-6), argument), max_bytes)
+            answer = _ask(process, argument, cpu_seconds, max_bytes)
             if len(argument) + len(answer) <= KEPT_BYTES:
                 self._idle.append(process)
                 unless_kept.pop_all()
@@ -74,18 +77,19 @@ class Child:
         )
 
 
-def _ask(process: "subprocess.Popen[bytes]", data: bytes, max_bytes: int | None) -> bytes:
+def _ask(process: "subprocess.Popen[bytes]", argument: bytes, cpu_seconds: float, max_bytes: int | None) -> bytes:
     assert process.stdin and process.stdout
     with suppress(BrokenPipeError, psutil.NoSuchProcess), selectors.DefaultSelector() as answers:
-        process.stdin.write(data)
+        process.stdin.write(b"%f\n%b\n" % (max(cpu_seconds, 1e-6), argument))
         process.stdin.flush()
         answers.register(process.stdout, selectors.EVENT_READ)
         while max_bytes and not answers.select(POLL_SECONDS):
             if psutil.Process(process.pid).memory_info().rss > max_bytes:
-                raise MemoryError
+                raise ChildError(f"takes more than {format_size(max_bytes)} of memory")
         if (answer := process.stdout.readline()).endswith(b"\n"):
             return answer
-    raise ChildError(process.wait())
+    is_slow = (status := process.wait()) == -signal.SIGPROF
+    raise ChildError(f"takes more than {cpu_seconds:.2g} s" if is_slow else f"ended with status {status}", status)
 
 
 def _stop(process: "subprocess.Popen[bytes] | None") -> None:
