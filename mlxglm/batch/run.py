@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -24,13 +23,14 @@ from mlxglm.formats.chat_data import read_source
 from mlxglm.formats.opening import open_checkpoint
 from mlxglm.plan.footprint import measure_footprint
 from mlxglm.plan.machine import this_machine
-from mlxglm.plan.memory import plan_memory
+from mlxglm.plan.memory import Plan, plan_memory
 from mlxglm.settings import Settings
 from mlxglm.sizes import format_duration
 
 log = logging.getLogger(__name__)
 
 MAX_SHOWN_ERRORS = 5
+LoadEngine = Callable[[Settings], Engine]
 
 
 class Job(NamedTuple):
@@ -41,12 +41,7 @@ class Job(NamedTuple):
 
 
 def run_job(
-    job: Job,
-    location: Path,
-    settings: Settings,
-    tokenizer: ChatTokenizer,
-    load: Callable[[Settings], Engine],
-    show: ShowStatus,
+    job: Job, location: Path, settings: Settings, tokenizer: ChatTokenizer, load: LoadEngine, show: ShowStatus
 ) -> None:
     """Answers what is left of the job. `load` is called only if a request needs the model."""
     checkpoint, settings = open_checkpoint(location), batch_settings(settings)
@@ -60,7 +55,7 @@ def run_job(
         plan = plan_memory(footprint, this_machine(), settings).require_fit()
         adapter = BatchAdapter(tokenizer, job.defaults, plan.context_note)
         try:
-            BatchRun(ledger, adapter, partial(load, settings), settings.batch, plan.context_length, show).finish()
+            BatchRun(ledger, adapter, plan, load, show).finish()
         except (MlxglmError, KeyboardInterrupt, SystemExit):
             log.info("Stopped with %s requests done. Run it again to go on.", f"{status.done:,} of {status.total:,}")
             raise
@@ -95,18 +90,10 @@ def _spell_flags(job: Job, skip_below: float) -> str:
 
 
 class BatchRun:
-    def __init__(
-        self,
-        ledger: Ledger,
-        adapter: BatchAdapter,
-        load: Callable[[], Engine],
-        slots: int,
-        context: int,
-        show: ShowStatus,
-    ) -> None:
-        """`context` is the length that the engine is expected to have, and `slots` its `batch` setting."""
+    def __init__(self, ledger: Ledger, adapter: BatchAdapter, plan: Plan, load: LoadEngine, show: ShowStatus) -> None:
+        """`plan` is the one that the engine is expected to have."""
         self._ledger, self._adapter, self._load, self._show = ledger, adapter, load, show
-        self._slots, self._context = slots, context
+        self._settings, self._context = plan.settings, plan.context_length
         self._window: Window | None = None
 
     def finish(self) -> None:
@@ -129,8 +116,8 @@ class BatchRun:
             ledger.status.stage = "answering"
             if ledger.status.replies_left:
                 if self._window is None:
-                    engine = loaded.enter_context(self._load())
-                    self._window = Window(engine, self._slots, ledger, self._adapter, self._show)
+                    engine = loaded.enter_context(self._load(self._settings))
+                    self._window = Window(engine, self._settings.batch, ledger, self._adapter, self._show)
                     if self._context != engine.plan.context_length:  # The free memory has changed since the check.
                         self._context = engine.plan.context_length
                         ledger.reconcile(ledger.index.fill(ledger.source))

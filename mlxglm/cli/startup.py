@@ -13,7 +13,6 @@ import typer
 from mlxglm.cli.flags import Values
 from mlxglm.errors import SettingsError
 from mlxglm.settings import Settings
-from mlxglm.sizes import format_size
 from mlxglm.system.signals import exit_on_stop_signals
 
 if TYPE_CHECKING:
@@ -43,20 +42,7 @@ class Launch(NamedTuple):
         log.info(
             "Loading %s.", "demo, a tiny test model and not GLM-5.2" if self.location == DEMO_FOLDER else self.location
         )
-        return Engine(*self, wait=wait, on_loaded=_log_loaded)
-
-
-def _log_loaded(engine: "Engine") -> None:
-    plan, threshold = engine.plan, engine.plan.settings.skip_below
-    log.info(
-        "Loaded on the %s back end: %s planned, %s expert slots, a context of %s, MTP %s%s.",
-        engine.backend,
-        format_size(plan.planned_bytes),
-        f"{plan.expert_slots:,}",
-        f"{plan.context_length:,}",
-        plan.settings.mtp if plan.mtp else "off",
-        f", skipping uncached experts below {threshold:g}, so replies are not exact" if threshold else "",
-    )
+        return Engine(*self, wait=wait)
 
 
 def find_model(model: str | None, values: Values, chat_template: Path | None = None) -> Launch:

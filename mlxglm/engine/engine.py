@@ -43,25 +43,17 @@ RATE_FRACTION = 0.05  # of a load. Before that, the kernels' self-check is most 
 class Engine:
     """The thread-safe front of the engine."""
 
-    def __init__(
-        self,
-        location: Path,
-        settings: Settings,
-        tokenizer: ChatTokenizer,
-        *,
-        wait: bool = True,
-        on_loaded: Callable[["Engine"], None] | None = None,
-    ) -> None:
+    def __init__(self, location: Path, settings: Settings, tokenizer: ChatTokenizer, *, wait: bool = True) -> None:
         """Returns when the model is loaded, or without `wait` as soon as its memory is planned.
 
         Until `has_loaded`, it queues requests and has no `backend`, `pool` or totals. A failed load is its `failure`.
-        `on_loaded` is called on the engine's thread, just before `is_loaded` is set. With `settings.unload_after`, an
-        engine on one Mac unloads the model when it has had no request for that long, and loads it for the next.
+        With `settings.unload_after`, an engine on one Mac unloads the model when it has had no request for that long,
+        and loads it for the next.
         """
         self.tokenizer, self.sampling = tokenizer, Sampling(**default_sampling(location))
         self.location = location
         self.failure: Exception | None = None  # once set, the engine can never serve again
-        self.has_loaded, self._on_loaded = False, on_loaded
+        self.has_loaded = False
         self.reload_error: str | None = None  # why the last try failed, until one succeeds
         self._state: Literal["loading", "loaded", "idle"] = "loading"
         self._capacity = settings.batch + settings.max_queue
@@ -199,8 +191,16 @@ class Engine:
         self._load_start = time.monotonic(), mx.get_active_memory()
 
     def _finish_load(self) -> None:
-        if self._on_loaded:
-            self._on_loaded(self)
+        plan, threshold = self.plan, self.plan.settings.skip_below
+        log.info(
+            "Loaded on the %s back end: %s planned, %s expert slots, a context of %s, MTP %s%s.",
+            self.backend,
+            format_size(plan.planned_bytes),
+            f"{plan.expert_slots:,}",
+            f"{plan.context_length:,}",
+            plan.settings.mtp if plan.mtp else "off",
+            f", skipping uncached experts below {threshold:g}, so replies are not exact" if threshold else "",
+        )
         self.has_loaded, self.reload_error = True, None
         self._state, self._used_at = "loaded", time.monotonic()
 

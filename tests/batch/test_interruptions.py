@@ -151,7 +151,11 @@ def test_a_context_that_shrinks_during_the_load_cuts_no_reply_off(files, monkeyp
     files.write(request("a", prompt=[5] * 20, ignore_eos=True))
     stop_at_a_failed_read(files, monkeypatch, "--max-tokens", 6)
     init = BatchRun.__init__
-    monkeypatch.setattr(BatchRun, "__init__", lambda run, *given: init(run, *given[:4], 128, given[5]))
+
+    def expecting_less(run, ledger, adapter, plan, *others):
+        init(run, ledger, adapter, replace(plan, context_length=128), *others)
+
+    monkeypatch.setattr(BatchRun, "__init__", expecting_less)
     with pytest.raises(BatchError, match="the context is now 22"):
         files.run("--max-tokens", 6, "--ctx", 22)
 
