@@ -12,18 +12,18 @@ MAX_SEPARATORS = 2_000_000  # Checked before parsing, since a parsed value can t
 MAX_VALUES = 200_000  # Bounds the time that checking the fields takes.
 
 
-def parse_body(raw: bytes) -> Json:
+def parse_body(raw: bytes, name: str = "The body") -> Json:
     if sum(map(raw.count, (b",", b"[", b"{"))) > MAX_SEPARATORS:
-        raise RequestError(f"The body has more than {MAX_SEPARATORS:,} commas and opening brackets. Send less.")
-    too_deep = RequestError(f"The body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        raise RequestError(f"{name} has more than {MAX_SEPARATORS:,} commas and opening brackets. Send less.")
+    too_deep = RequestError(f"{name} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     try:
         body = strict_json(raw)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
+        raise RequestError(f"{name} is not valid JSON in UTF-8: {error}") from None
     if not isinstance(body, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError(f"{name} must be a JSON object.")
 
     # A completion's prompt may be a whole context of token ids, and nothing nested in it is ever read.
     values = 0
@@ -31,7 +31,7 @@ def parse_body(raw: bytes) -> Json:
         if depth == MAX_DEPTH:
             raise too_deep
         if (values := values + sum(map(len, level))) > MAX_VALUES:
-            raise RequestError(f"The body has more than {MAX_VALUES:,} values. Send fewer messages, parts or tools.")
+            raise RequestError(f"{name} has more than {MAX_VALUES:,} values. Send fewer messages, parts or tools.")
     return body
 
 

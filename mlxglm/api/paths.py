@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from mlxglm.api.adapter import Api
+from mlxglm.api.body import parse_body
 from mlxglm.api.chat_completions import ChatCompletion
 from mlxglm.api.completions import Completion
 from mlxglm.api.messages import Message
@@ -22,6 +23,13 @@ APIS: dict[str, Api] = {
 }
 _ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config", "context_management")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "document")
+
+
+def saved_body(name: str, text: str) -> Json:
+    """The request in a file, which holds its body or only a system prompt."""
+    if name.lower().endswith(".json") or text.lstrip().startswith("{"):
+        return parse_body(text.encode(), name)
+    return {"messages": [{"role": "system", "content": text}], "add_generation_prompt": False}
 
 
 def prompt_of(body: Json, tokenizer: ChatTokenizer, *, thinking: bool, keep_reasoning: bool = False) -> list[int]:

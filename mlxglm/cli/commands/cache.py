@@ -1,6 +1,5 @@
 """`mlxglm cache list | warm | remove | clear`."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,13 +10,12 @@ import typer
 from mlxglm.cli import flags
 from mlxglm.cli.prompt_files import read_file
 from mlxglm.cli.startup import find_model
-from mlxglm.errors import MlxglmError, RequestError, SettingsError, StoreError, reporting
+from mlxglm.errors import MlxglmError, SettingsError, StoreError, reporting
 from mlxglm.sizes import format_date, format_size
 from mlxglm.system import files
 from mlxglm.system.folders import cache_folder, data_folder, prompts_folder
 
 if TYPE_CHECKING:
-    from mlxglm.chat import ChatTokenizer
     from mlxglm.chat.vocabulary import Vocabulary
     from mlxglm.prompt_cache.pins import PinnedPrompt
     from mlxglm.replies.conversation_store import ConversationStore
@@ -117,6 +115,7 @@ def warm(
     chat_template: flags.ChatTemplate = None,
 ) -> None:
     """Prefill a prompt now and pin it. Give it the same flags as `serve`."""
+    from mlxglm.api.paths import prompt_of, saved_body
     from mlxglm.engine.request import Request
     from mlxglm.prompt_cache.pins import pinning
     from mlxglm.terminal.progress import wait_for
@@ -124,9 +123,9 @@ def warm(
     if len(paths) > 2 or caching["prompt_cache"] != "disk":
         raise SettingsError("`cache warm` takes MODEL and one FILE, and needs the disk cache.")
     model, name = paths if len(paths) == 2 else (None, paths[0])
-    think, text = flags.is_on(thinking, "--thinking"), read_file(Path(name))
+    think, body = flags.is_on(thinking, "--thinking"), saved_body(name, read_file(Path(name)))
     launch = find_model(model, flags.SERVING | values | caching, chat_template)
-    prompt = _prompt(Path(name), text, launch.tokenizer, thinking=think, keep_reasoning=keep_reasoning)
+    prompt = prompt_of(body, launch.tokenizer, thinking=think, keep_reasoning=keep_reasoning)
     with pinning(prompts_folder(launch.settings.cache_dir)), launch.load() as engine:
         (sequence,) = engine.submit(Request(prompt, max_tokens=0, pin=True))
         wait_for(sequence, launch.tokenizer)
@@ -200,17 +199,3 @@ def _clear_prompts(cache_dir: Path | None) -> None:
     with reporting(MlxglmError, f"Could not clear {root}", "Stop any server that uses it."):
         folder.clear(root)
     typer.echo(f"Deleted {format_size(nbytes)} from {root}.")
-
-
-def _prompt(path: Path, text: str, tokenizer: "ChatTokenizer", *, thinking: bool, keep_reasoning: bool) -> list[int]:
-    from mlxglm.api.paths import prompt_of
-
-    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
-        text = json.dumps({"messages": [{"role": "system", "content": text}], "add_generation_prompt": False})
-    try:
-        body = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise RequestError(f"{path} must hold a request's body, which is a JSON object.")
-    return prompt_of(body, tokenizer, thinking=thinking, keep_reasoning=keep_reasoning)
