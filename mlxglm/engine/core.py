@@ -41,8 +41,8 @@ class EngineCore:
         np.seterr(all="ignore")  # for this thread: NaN is reported once, as an error
         loaded = load_model(location, settings, on_plan=on_plan)
         self.plan, self.cluster, self.reader = loaded.plan, loaded.cluster, loaded.reader
-        self.prompt_cache = PromptCache(loaded, settings) if settings.prompt_cache != "off" else None
-        self.runner = ModelRunner(loaded, settings, tokenizer, self.prompt_cache)
+        self.prompt_cache = PromptCache(loaded) if settings.prompt_cache != "off" else None
+        self.runner = ModelRunner(loaded, tokenizer, self.prompt_cache)
         self.pool, self.scheduler = loaded.model.pool, Scheduler(Limits.of(loaded.plan))
         self._warmer = Warmer(enabled=settings.keep_warm)
         self.totals = Stats()  # A read that a batch shared counts once.
@@ -63,10 +63,10 @@ class EngineCore:
     def reload(self, on_checked: Callable[[], None]) -> None:
         """Loads the same files under the same plan. If it raises, call `unload` to free what it has taken."""
         self._sources.reopen()
-        fit_to_free_memory(self.plan, self.pool, this_machine())
+        fit_to_free_memory(self.pool, this_machine())
         on_checked()
-        loaded = build_model(self._sources, self.plan.settings, self.plan, self.pool)
-        self.runner = ModelRunner(loaded, self.plan.settings, self._tokenizer, self.prompt_cache)
+        loaded = build_model(self._sources, self.pool)
+        self.runner = ModelRunner(loaded, self._tokenizer, self.prompt_cache)
         self.reader, self._is_loaded = loaded.reader, True
 
     def step(self) -> list[Sequence]:

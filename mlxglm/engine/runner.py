@@ -23,7 +23,6 @@ from mlxglm.model.scoring import logprob_tiles
 from mlxglm.ops.host import to_host
 from mlxglm.ops.pacing import join
 from mlxglm.prompt_cache.cache import PromptCache
-from mlxglm.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +36,8 @@ Outcomes = dict[Sequence, Outcome]
 class ModelRunner:
     """Owns the model and the KV caches, and never changes a sequence. If a step raises, no cache has grown."""
 
-    def __init__(
-        self, loaded: Loaded, settings: Settings, tokenizer: ChatTokenizer, prompt_cache: PromptCache | None
-    ) -> None:
-        self.loaded, self._model = loaded, loaded.model
+    def __init__(self, loaded: Loaded, tokenizer: ChatTokenizer, prompt_cache: PromptCache | None) -> None:
+        self.loaded, self._model, settings = loaded, loaded.model, loaded.plan.settings
         self._tokenizer, self._prompt_cache = tokenizer, prompt_cache
         self._token_count = min(tokenizer.size, loaded.model.config.vocab)
         self._saves_finished_prompts = settings.prompt_cache != "unfinished"

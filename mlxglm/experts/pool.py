@@ -49,7 +49,7 @@ class MemoryPool:
     """Any thread may read its figures. The rest is for the model's thread."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self.costs, self.capacity_bytes = plan, plan.costs, plan.pool_bytes
+        self.plan, self.costs, self.capacity_bytes = plan, plan.costs, plan.pool_bytes
         self.slab = Slab([], 0, [])
         self.idle_caches: IdleCaches | None = None
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
@@ -59,7 +59,7 @@ class MemoryPool:
 
     def fill(self, stores: Sequence[ExpertStore]) -> None:
         """Allocates a slab for the stores."""
-        self._replace_slab(Slab(self._plan.blocks, len(self._plan.least_blocks), stores))
+        self._replace_slab(Slab(self.plan.blocks, len(self.plan.least_blocks), stores))
         self.slab.grow(self._slab_room())
         self.limit_cache()
 
@@ -122,7 +122,7 @@ class MemoryPool:
     def limit_cache(self) -> None:
         """Sets the limit of MLX's buffer cache to suit the largest pass."""
         room = self.capacity_bytes - self._demand() - self.slab.nbytes
-        if (limit := self._plan.cache_limit(room, self.largest_pass())) != self._cache_limit:
+        if (limit := self.plan.cache_limit(room, self.largest_pass())) != self._cache_limit:
             mx.set_cache_limit(limit)
             if limit < self._cache_limit:
                 mx.clear_cache()
@@ -143,7 +143,7 @@ class MemoryPool:
     def division(self) -> dict[str, int]:
         """The bytes that each use takes now. They sum to the capacity."""
         items = {"experts": self.slab.nbytes, **self._itemize(self._tokens())}
-        items["prefill"] += max(0, self._cache_limit - self._plan.fixed["allocator_cache"])
+        items["prefill"] += max(0, self._cache_limit - self.plan.fixed["allocator_cache"])
         return items | {"free": max(0, self.capacity_bytes - sum(items.values()))}
 
     def _replace_slab(self, slab: Slab) -> None:
@@ -154,9 +154,9 @@ class MemoryPool:
         return self.idle_caches is not None and self.idle_caches.evict(only_saved=only_saved)
 
     def _slab_room(self) -> int:
-        room = self._plan.slab_room(self.capacity_bytes - self._demand(), self.largest_pass())
+        room = self.plan.slab_room(self.capacity_bytes - self._demand(), self.largest_pass())
         ceiling = self._valve.ceiling_bytes
-        return room if ceiling is None else min(room, max(ceiling, self._plan.working_bytes))
+        return room if ceiling is None else min(room, max(ceiling, self.plan.working_bytes))
 
     def _fits(self) -> bool:
         return self._demand() + self.slab.least_bytes <= self.capacity_bytes

@@ -74,15 +74,14 @@ def load_model(
         sources.verify()
     if on_plan:
         on_plan(sources, plan)
-    return build_model(sources, settings, plan, MemoryPool(plan), ops, link)
+    return build_model(sources, MemoryPool(plan), ops, link)
 
 
-def build_model(
-    sources: Sources, settings: Settings, plan: Plan, pool: MemoryPool, ops: Ops | None = None, link: Link | None = None
-) -> Loaded:
-    checkpoint, c = sources.checkpoint, sources.checkpoint.config
+def build_model(sources: Sources, pool: MemoryPool, ops: Ops | None = None, link: Link | None = None) -> Loaded:
+    """Loads verified sources under the pool's plan."""
+    checkpoint, c, plan = sources.checkpoint, sources.checkpoint.config, pool.plan
     peers = sorted(set(link.gather(sources.identity)) - {sources.identity}) if link else []
-    ops = ops or choose_ops(settings.backend, checkpoint.kinds)
+    ops = ops or choose_ops(plan.settings.backend, checkpoint.kinds)
     apply_limits(plan, this_machine())
     pool.limit_cache()
 
@@ -95,19 +94,8 @@ def build_model(
     if plan.mtp:
         layouts = {c.layers: checkpoint.expert_layouts[c.layers]}
         stores.append(ExpertStore(c, layouts, reader, ops))
-        mtp = MtpHead(c, ops, weights, stores[1], pool, dense=settings.attention == "dense")
-    model = Glm(
-        c,
-        ops,
-        weights,
-        cluster or stores[0],
-        pool,
-        mtp,
-        context_length=plan.context_length,
-        kv_dtype=getattr(mx, settings.kv_dtype),
-        sparse_attention=plan.sparse_attention,
-        context_note=plan.context_note,
-    )
+        mtp = MtpHead(c, ops, weights, stores[1], pool, dense=plan.settings.attention == "dense")
+    model = Glm(ops, weights, cluster or stores[0], pool, mtp)
     pool.fill(stores)  # Last, since MLX wires buffers in the order of their allocation, and the weights are hotter.
     if cluster:
         cluster.start()

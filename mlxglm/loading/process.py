@@ -40,12 +40,12 @@ def release_memory(plan: Plan, machine: Machine) -> None:
     trim_heap()
 
 
-def fit_to_free_memory(plan: Plan, pool: MemoryPool, machine: Machine) -> None:
+def fit_to_free_memory(pool: MemoryPool, machine: Machine) -> None:
     """Before a reload, takes what other programs have claimed meanwhile out of the expert cache, and not the context.
 
     Raises SettingsError if not even the weights fit. A budget that the user gave is taken as it is, as at the start.
     """
-    if plan.settings.memory_budget is not None or machine.free_bytes is None:
+    if (plan := pool.plan).settings.memory_budget is not None or machine.free_bytes is None:
         return
     slab_bytes = sum(block.nbytes for block in plan.blocks)
     if (least := plan.planned_bytes - slab_bytes + plan.working_bytes) > machine.free_bytes:

@@ -9,7 +9,6 @@ from mlxglm.errors import RequestError
 from mlxglm.experts.pool import MemoryPool
 from mlxglm.experts.work import Counters, ExpertProvider
 from mlxglm.formats import names
-from mlxglm.formats.config import Config
 from mlxglm.model.cache import KVCache
 from mlxglm.model.layer import Layer
 from mlxglm.model.mtp import MtpHead
@@ -21,26 +20,15 @@ from mlxglm.ops.protocol import Ops
 
 class Glm:
     def __init__(
-        self,
-        c: Config,
-        ops: Ops,
-        weights: Weights,
-        experts: ExpertProvider,
-        pool: MemoryPool,
-        mtp: MtpHead | None,
-        *,
-        context_length: int,
-        kv_dtype: mx.Dtype,
-        sparse_attention: bool,
-        context_note: str,
+        self, ops: Ops, weights: Weights, experts: ExpertProvider, pool: MemoryPool, mtp: MtpHead | None
     ) -> None:
+        c, sparse = pool.plan.footprint.config, pool.plan.sparse_attention
         self.config, self.ops, self.pool, self.mtp = c, ops, pool, mtp
-        self.context_length, self.kv_dtype = context_length, kv_dtype
+        self.context_length, self.kv_dtype = pool.plan.context_length, getattr(mx, pool.plan.settings.kv_dtype)
         self.embed = weights.embed
-        layers = [Layer(c, ops, weights, number, sparse_attention=sparse_attention) for number in range(c.layers)]
-        self.stack = Stack(c, ops, layers, weights.vector(names.FINAL_NORM), experts, pool, sparse_attention)
+        layers = [Layer(c, ops, weights, number, sparse_attention=sparse) for number in range(c.layers)]
+        self.stack = Stack(c, ops, layers, weights.vector(names.FINAL_NORM), experts, pool, sparse)
         self.lm_head = weights.matrix(names.HEAD)
-        self._context_note = context_note
 
     @property
     def counters(self) -> Counters:
@@ -52,7 +40,7 @@ class Glm:
 
     def check_context(self, tokens: int) -> None:
         if tokens > self.context_length:
-            cure = self._context_note or " Raise context_length."
+            cure = self.pool.plan.context_note or " Raise context_length."
             raise RequestError(f"{tokens} tokens pass the context of {self.context_length}.{cure}")
 
     def begin(self, feeds: Sequence[tuple[KVCache, Sequence[int]]], *, skip_below: float = 0.0) -> Sweep:

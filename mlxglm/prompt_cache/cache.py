@@ -19,7 +19,6 @@ from mlxglm.prompt_cache.keys import BLOCK_TOKENS, PAUSED, ROOT, key_of, shared_
 from mlxglm.prompt_cache.memory import MemoryTier
 from mlxglm.prompt_cache.paused import is_worth_resuming, paused_entry, resumed_sweep
 from mlxglm.prompt_cache.scope import ScopeFinder
-from mlxglm.settings import Settings
 from mlxglm.system.folders import prompts_folder
 
 log = logging.getLogger(__name__)
@@ -34,12 +33,12 @@ class PromptCache:
     Entries saved with and without MTP lie in two scopes. Each engine writes to its own, and reads from both.
     """
 
-    def __init__(self, loaded: Loaded, settings: Settings) -> None:
-        model, self._settings = loaded.model, settings
+    def __init__(self, loaded: Loaded) -> None:
+        model, settings = loaded.model, loaded.plan.settings
         self._lookahead = 1 if model.mtp else 0
         self._tables = model.stack.cache_tables(model.config.layers + self._lookahead)
         self._mtp_table = latent_name(model.config.layers) if model.mtp else None
-        self._root, self.times_cleared = prompts_folder(settings.cache_dir), 0
+        self._root, self._limit_bytes, self.times_cleared = prompts_folder(settings.cache_dir), settings.cache_size, 0
         self._queue_bytes, self._row_bytes = loaded.plan.fixed["prefix_cache"], loaded.plan.costs.kv_bytes(1)
         self.memory = model.pool.idle_caches = MemoryTier(model.pool, self._lookahead, self._disk_holds)
         self.disk: DiskTier | None = None
@@ -161,7 +160,7 @@ class PromptCache:
         return self.disk is not None and self.disk.saving and nbytes < self.disk.limit_bytes
 
     def _open_disk(self, *, mtp: bool) -> DiskTier:
-        return DiskTier(self._root, self._scopes.find(mtp=mtp), self._settings.cache_size, self._queue_bytes)
+        return DiskTier(self._root, self._scopes.find(mtp=mtp), self._limit_bytes, self._queue_bytes)
 
     def _restore(
         self, disk: DiskTier, lookahead: int, prompt: Sequence[int], cache: KVCache, max_rows: int

@@ -70,8 +70,7 @@ class Evaluation:
 
     def load(self) -> Loaded:
         self._sources.verify()
-        plan = self.sweeps.plan
-        return build_model(self._sources, plan.settings, plan, MemoryPool(plan))
+        return build_model(self._sources, MemoryPool(self.sweeps.plan))
 
     def run(self, loaded: Loaded, against: Baseline | None, on_progress: Callable[[float], None]) -> Measurement:
         on_progress(0.0)
