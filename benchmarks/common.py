@@ -51,7 +51,7 @@ def random_tokens(count: int, seed: int = 0) -> list[int]:
 def run_all(engine: Engine, requests: Iterable[Request]) -> list[Sequence]:
     sequences = engine.submit(*requests)
     for sequence in sequences:
-        deque(follow(sequence, engine.tokenizer), maxlen=0)
+        deque(follow(sequence), maxlen=0)
     return sequences
 
 

@@ -74,7 +74,7 @@ def serve(read_error_rate: float) -> None:
         return engine
 
     logging.disable()
-    run.serve(load, tokenizer, ServerOptions("demo", port=0))
+    run.serve(load, ServerOptions("demo", port=0))
 
 
 def body_for(path: str, question: str, stream: bool) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class BatchAdapter:
         """The whole response, given the sequences of its choices, which have all ended well."""
         adapter = self._adapter(line)
         for index, sequence in enumerate(sequences):
-            for update in Follower(sequence, self.tokenizer, index).read():
+            for update in Follower(sequence, index).read():
                 if isinstance(update, Delta):
                     deque(adapter.add(update), maxlen=0)
         return adapter.whole(usage_of(sequences))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from mlxglm.batch.errors import BatchError
 from mlxglm.batch.ids import ResultId
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.outputs import Token
 from mlxglm.engine.records import load_record
 from mlxglm.engine.request import Request
@@ -89,10 +88,10 @@ class Journal:
                     self._store.put(generation, runs_here=True)
         return [request for result_id, _ in replies for request in self._known[result_id.request].resumed()]
 
-    def follow(self, digest: str, sequences: list[Sequence], tokenizer: ChatTokenizer) -> None:
+    def follow(self, digest: str, sequences: list[Sequence]) -> None:
         reply = self._known[digest]
         pairs = zip(reply.choices, sequences, strict=True)
-        reply.recorders = [Recorder(generation, sequence, tokenizer, self._store) for generation, sequence in pairs]
+        reply.recorders = [Recorder(generation, sequence, self._store) for generation, sequence in pairs]
 
     def flush(self) -> None:
         """Returns when every token so far is on the disk."""

@@ -143,7 +143,7 @@ class Window:
             return
         for item in items:
             item.sequences = [next(sequences) for _ in item.requests]
-            journal.follow(item.entry.digest, item.sequences, self._engine.tokenizer)
+            journal.follow(item.entry.digest, item.sequences)
             for sequence in item.sequences:
                 sequence.watchers.append(self._changed.set)
         self._changed.set()  # A sequence may have finished before it was watched.

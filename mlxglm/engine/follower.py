@@ -4,7 +4,6 @@ import threading
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.outputs import Progress, Token
 from mlxglm.engine.reply import Delta, ReplyDecoder
 from mlxglm.engine.sequence import Sequence
@@ -14,10 +13,10 @@ from mlxglm.errors import ShutdownError
 class Follower:
     """Reads a sequence's log from its first token, however late it is made. A sequence may have several."""
 
-    def __init__(self, sequence: Sequence, tokenizer: ChatTokenizer, index: int = 0, *, with_echo: bool = True) -> None:
+    def __init__(self, sequence: Sequence, index: int = 0, *, with_echo: bool = True) -> None:
         self.sequence = sequence
         self.done = False  # It has given the last delta.
-        self._decoder = ReplyDecoder(sequence.request.reply, tokenizer, index)
+        self._decoder = ReplyDecoder(sequence.request.reply, sequence.tokenizer, index)
         self._progress: Progress | None = None
         self._position = 0
         self._echo_from = sequence.request.reply.echo_from if with_echo else None  # None once the echo has been given
@@ -50,9 +49,9 @@ class Follower:
             yield last
 
 
-def follow(sequence: Sequence, tokenizer: ChatTokenizer) -> Generator[Progress | Delta, None, None]:
+def follow(sequence: Sequence) -> Generator[Progress | Delta, None, None]:
     """Blocks for each update, up to the last delta. Closing the generator cancels the sequence."""
-    follower, changed = Follower(sequence, tokenizer), threading.Event()
+    follower, changed = Follower(sequence), threading.Event()
     sequence.watchers.append(changed.set)
     try:
         while True:

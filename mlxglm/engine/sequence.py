@@ -26,7 +26,7 @@ class Sequence:
     """
 
     def __init__(self, id: int, request: Request, context_length: int, tokenizer: ChatTokenizer) -> None:
-        self.id, self.request = id, request.seeded()
+        self.id, self.request, self.tokenizer = id, request.seeded(), tokenizer
         self.claim = Claim(request.owners)
         self.state: State = "queued"
         self.finish_reason: FinishReason | None = None

@@ -157,7 +157,7 @@ def _known_answer(location: Path, settings: Settings) -> Iterator[Finding]:
         return
     with Engine(location, settings, tokenizer) as engine:
         (sequence,) = engine.submit(Request(known.prompt, len(known.output), Sampling(temperature=0)))
-        deque(follow(sequence, tokenizer), maxlen=0)
+        deque(follow(sequence), maxlen=0)
     tokens = [token.id for token in sequence.log]
     if tuple(tokens) == known.output:
         yield Finding("Known answer", f"all {len(tokens)} greedy tokens of {known.model} match")

@@ -32,7 +32,6 @@ class DiskRates(NamedTuple):
 
 class Assessment(NamedTuple):
     machine: Machine
-    macs: int
     plan: Plan
     all_slots: int  # on all Macs, in a short conversation
     forecast: Forecast | None  # None if it does not fit
@@ -54,7 +53,7 @@ def assess(
         forecast(footprint, division.expert_slots + remote, sparse=sparse) if plan.fits else None
         for division in (plan.short, plan.full_context)
     )
-    return Assessment(machine, settings.macs, plan, plan.expert_slots + remote, short, full, compute)
+    return Assessment(machine, plan, plan.expert_slots + remote, short, full, compute)
 
 
 def assess_macs(footprint: Footprint, settings: Settings, drives: DiskRates) -> list[Assessment]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.faults import is_transient
 from mlxglm.engine.follower import Follower
 from mlxglm.engine.outputs import Progress
@@ -34,7 +33,6 @@ class Recorder:
         self,
         generation: Generation,
         sequence: Sequence,
-        tokenizer: ChatTokenizer,
         store: GenerationStore,
         insert: Callable[[Generation], None] | None = None,
     ) -> None:
@@ -45,7 +43,7 @@ class Recorder:
         self.is_deleted = False
         self.flushes = 0
         self.watchers: list[Callable[[], None]] = []  # called after each flush that changed anything
-        self._store, self._follower = store, Follower(sequence, tokenizer, with_echo=False)
+        self._store, self._follower = store, Follower(sequence, with_echo=False)
         self._scores = sum(step.kind == "score" for step in generation.steps)
         self._decoded = 0  # deltas, of which a resumed reply has the first ones as steps already
 

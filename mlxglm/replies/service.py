@@ -236,7 +236,7 @@ class ReplyService:
             return
         try:
             (sequence,) = self._engine.submit(generation.resumed())
-            self.add(Recorder(generation, sequence, self._engine.tokenizer, self._store))
+            self.add(Recorder(generation, sequence, self._store))
         except BusyError:
             self._full_at = len(self._engine.sequences())
         except RequestError as error:  # The process that began it took it, so a setting has changed.

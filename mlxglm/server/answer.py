@@ -8,7 +8,6 @@ from mlxglm.api.adapter import Adapter, Events
 from mlxglm.api.failure import Failure
 from mlxglm.api.request import Json
 from mlxglm.api.usage import Usage, timings_of, usage_of
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.follower import Follower
 from mlxglm.engine.outputs import Progress
 from mlxglm.engine.reply import Delta
@@ -33,12 +32,12 @@ class Answer(Protocol):
 class DirectAnswer:
     """An answer that goes straight from the sequences to their one client."""
 
-    def __init__(self, adapter: Adapter, sequences: list[Sequence], tokenizer: ChatTokenizer) -> None:
-        self._adapter, self._sequences, self._tokenizer = adapter, sequences, tokenizer
+    def __init__(self, adapter: Adapter, sequences: list[Sequence]) -> None:
+        self._adapter, self._sequences = adapter, sequences
 
     async def updates(self, idle_seconds: float) -> AsyncIterator[Progress | Events | None]:
         yield self._adapter.start()
-        followers = [Follower(sequence, self._tokenizer, index) for index, sequence in enumerate(self._sequences)]
+        followers = [Follower(sequence, index) for index, sequence in enumerate(self._sequences)]
         with watching(self._sequences) as changed:
             while True:
                 for update in (update for follower in followers for update in follower.read()):

@@ -20,7 +20,6 @@ from mlxglm.api.prepare import build_requests
 from mlxglm.api.request import Json
 from mlxglm.api.responses import Response
 from mlxglm.api.usage import usage_of
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
 from mlxglm.engine.sequence import Sequence
@@ -52,13 +51,13 @@ _SEQUENCES: web.RequestKey[list[Sequence]] = web.RequestKey("sequences")
 
 
 class Server:
-    def __init__(self, engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, loopback: bool) -> None:
-        self._engine, self._tokenizer, self._options = engine, tokenizer, options
+    def __init__(self, engine: Engine, options: ServerOptions, loopback: bool) -> None:
+        self._engine, self._options = engine, options
         self._guard = Guard(options, loopback)
         self._monitor = Monitor(engine)
         self._workers = ThreadPoolExecutor(2, "mlxglm-prepare")  # Few, to bound the memory that large bodies take.
         self._bodies = BodyReader()
-        self._stores = stores = Stores(engine, tokenizer, options)
+        self._stores = stores = Stores(engine, options)
         self._responses = ResponseRoutes(engine, stores.service, stores.responses)
         self._takeovers = Takeovers(engine)
         status = StatusRoutes(engine, self._monitor, options, stores.service)
@@ -73,7 +72,7 @@ class Server:
             [
                 *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
                 *self._responses.routes(),
-                *tokenizer_routes(tokenizer, options, self._use_body),
+                *tokenizer_routes(engine.tokenizer, options, self._use_body),
                 *status.routes(),
                 *self._page.routes(),
             ]
@@ -132,7 +131,7 @@ class Server:
         attempt = self._takeovers.submit(key, requests, is_retry=is_retry)
         sequences = request[_SEQUENCES] = attempt.sequences
         recorder = self._responses.record(stored, sequences[0]) if stored else None
-        answer: Answer = DirectAnswer(adapter, sequences, self._tokenizer)
+        answer: Answer = DirectAnswer(adapter, sequences)
         try:
             if stored and recorder:
                 await first_write(recorder)
@@ -158,7 +157,7 @@ class Server:
             read_response(body, name, self._stores.responses) if api is Response else (api(body, name), None, [])
         )
         context, note = engine.plan.context_length, engine.plan.context_note
-        requests = build_requests(adapter.request, self._tokenizer, self._options, engine.sampling, context, note)
+        requests = build_requests(adapter.request, engine.tokenizer, self._options, engine.sampling, context, note)
         adapter.request = replace(adapter.request, prompt="", more_prompts=())  # Messages may hold megabytes of images.
         return adapter, [replace(each, owners=owners) for each in requests], stored, key_of(requests)
 

@@ -13,7 +13,6 @@ from dataclasses import replace
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
 from mlxglm.errors import SettingsError, ShutdownError
 from mlxglm.server.app import Server
@@ -31,7 +30,7 @@ GRACE_SECONDS = 5.0
 _POLL_SECONDS, _LOAD_POLL_SECONDS = 0.1, 0.02
 
 
-def serve(load: Callable[[], Engine], tokenizer: ChatTokenizer, options: ServerOptions) -> None:
+def serve(load: Callable[[], Engine], options: ServerOptions) -> None:
     """Serves until a signal, or until the engine fails for good, which is then raised. Main thread only.
 
     The port is bound first, so that a port in use does not cost a load. `load` may return an engine that is still
@@ -44,7 +43,7 @@ def serve(load: Callable[[], Engine], tokenizer: ChatTokenizer, options: ServerO
             print(f"API key: {options.api_key}", file=sys.stderr, flush=True)
         if options.data_folder:
             options = replace(options, owner_secret=kept_secret(options.data_folder, options.owner_secret))
-        asyncio.run(_serve_until_signal(load(), tokenizer, options, listener))
+        asyncio.run(_serve_until_signal(load(), options, listener))
 
 
 def listen(options: ServerOptions) -> socket.socket:
@@ -59,13 +58,11 @@ def listen(options: ServerOptions) -> socket.socket:
         ) from None
 
 
-async def _serve_until_signal(
-    engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
-) -> None:
+async def _serve_until_signal(engine: Engine, options: ServerOptions, listener: socket.socket) -> None:
     signals: list[int] = []
     on_first_signal((signal.SIGINT, *stop_signals()), signals.append)
 
-    async with serving(engine, tokenizer, options, listener) as server:
+    async with serving(engine, options, listener) as server:
         host, port = listener.getsockname()[:2]
         while not (engine.has_loaded or signals or engine.failure):
             await asyncio.sleep(_LOAD_POLL_SECONDS)
@@ -87,12 +84,10 @@ async def _serve_until_signal(
 
 
 @asynccontextmanager
-async def serving(
-    engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions, listener: socket.socket
-) -> AsyncIterator[Server]:
+async def serving(engine: Engine, options: ServerOptions, listener: socket.socket) -> AsyncIterator[Server]:
     """Runs the server inside the block. Leaving ends the running requests with a reason, and closes the engine."""
     try:
-        server = Server(engine, tokenizer, options, loopback=is_loopback(listener.getsockname()[0]))
+        server = Server(engine, options, loopback=is_loopback(listener.getsockname()[0]))
         _http_logger.addFilter(_is_our_fault)
         runner = web.AppRunner(
             server.app, handler_cancellation=True, access_log=None, logger=_http_logger, shutdown_timeout=0.5

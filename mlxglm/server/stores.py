@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from mlxglm.chat.tokenizer import ChatTokenizer
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.records import dump_record
 from mlxglm.replies.chats import Chats
@@ -17,7 +16,7 @@ from mlxglm.system.folders import cache_folder
 
 
 class Stores:
-    def __init__(self, engine: Engine, tokenizer: ChatTokenizer, options: ServerOptions) -> None:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self._cache_dir = engine.plan.settings.cache_dir
         self._opened = ExitStack()
         conversations = self._opened.enter_context(
@@ -32,7 +31,7 @@ class Stores:
             max_tokens=options.max_tokens,
             keep_reasoning=options.keep_reasoning,
         )
-        self.chats = Chats(conversations, Prompter(model, tokenizer), self.service)
+        self.chats = Chats(conversations, Prompter(model, engine.tokenizer), self.service)
 
     def start(self) -> None:
         if self._generations.database.path:

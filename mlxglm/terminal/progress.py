@@ -10,7 +10,7 @@ from itertools import chain
 from rich import progress as bars
 from rich.console import Console
 
-from mlxglm.chat import ChatTokenizer, Reply
+from mlxglm.chat import Reply
 from mlxglm.engine.follower import follow
 from mlxglm.engine.outputs import Progress
 from mlxglm.engine.reply import Delta
@@ -78,18 +78,18 @@ def prefill_progress() -> Iterator[Callable[[Progress], None]]:
 
 
 @contextmanager
-def show_progress(sequence: Sequence, tokenizer: ChatTokenizer) -> Iterator[Iterator[Reply]]:
+def show_progress(sequence: Sequence) -> Iterator[Iterator[Reply]]:
     """Shows the prefill's progress, and then gives the reply's parts as they come. Leaving cancels the sequence."""
-    with closing(follow(sequence, tokenizer)) as updates:
+    with closing(follow(sequence)) as updates:
         with prefill_progress() as show:
             while isinstance(first := next(updates), Progress):
                 show(first)
         yield (update.reply for update in chain([first], updates) if isinstance(update, Delta))
 
 
-def wait_for(sequence: Sequence, tokenizer: ChatTokenizer) -> None:
+def wait_for(sequence: Sequence) -> None:
     """Shows the prefill's progress, and returns when the sequence has finished."""
-    with show_progress(sequence, tokenizer) as parts:
+    with show_progress(sequence) as parts:
         deque(parts, maxlen=0)
 
 

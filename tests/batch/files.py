@@ -37,7 +37,7 @@ def begin(journal, result_id, request):
     """A sequence that the journal follows."""
     (seeded,) = journal.begin([(result_id, [request])])
     sequence = Sequence(1, seeded, 1000, tokenizer())
-    journal.follow(result_id.request, [sequence], tokenizer())
+    journal.follow(result_id.request, [sequence])
     return sequence
 
 

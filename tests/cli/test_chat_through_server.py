@@ -38,7 +38,7 @@ def serve(tmp_path):
 
     def start(engine=None, **options):
         engine = engine or scripted()
-        stores = Stores(engine, engine.tokenizer, ServerOptions("demo", data_folder=tmp_path, **options))
+        stores = Stores(engine, ServerOptions("demo", data_folder=tmp_path, **options))
         stores.start()
 
         def stop():

@@ -35,7 +35,7 @@ def test_text_ends_a_sequence_that_nobody_follows(text, form, kept):
 
 
 def test_a_late_follower_reads_the_whole_reply_once():
-    follower = Follower(said("Hm.</think>one, two", is_chat=True, thinking=True, stop_strings=[","]), tokenizer())
+    follower = Follower(said("Hm.</think>one, two", is_chat=True, thinking=True, stop_strings=[","]))
     deltas = [update for update in follower.read() if isinstance(update, Delta)]
     assert sum((delta.reply for delta in deltas), Reply()) == Reply("Hm.", "one")
     assert (deltas[-1].stop_string, follower.done, list(follower.read())) == (",", True, [])

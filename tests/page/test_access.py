@@ -106,7 +106,7 @@ def test_serve_prints_the_same_link_at_each_start_unless_it_keeps_nothing(tokeni
     def printed_secret(data_folder):
         (engine := ScriptedEngine(tokenizer)).failure = PeerError("Stop at once.")
         with pytest.raises(PeerError):
-            run.serve(lambda: engine, tokenizer, ServerOptions("demo", port=0, data_folder=data_folder))
+            run.serve(lambda: engine, ServerOptions("demo", port=0, data_folder=data_folder))
         return re.search(r"Serving demo at (\S+)\nOwner's link.* \1/#owner=(\w{32})\n$", capsys.readouterr().err)[2]
 
     monkeypatch.setattr("mlxglm.server.run.on_first_signal", lambda *arguments: None)

@@ -107,7 +107,7 @@ def running_server(engine, tokenizer, **options):
     stop = threading.Event()
 
     async def serve(listener):
-        async with serving(engine, tokenizer, options, listener):
+        async with serving(engine, options, listener):
             await asyncio.to_thread(stop.wait)
 
     with listen(options) as listener:

@@ -16,12 +16,12 @@ from mlxglm.settings import Settings
 class ScriptedSequence(Sequence):
     def __init__(self, number, request, tokenizer):
         super().__init__(number, request, ScriptedEngine.plan.context_length, tokenizer)
-        self.asked, self.prompt, self._tokenizer = request, tokenizer.decode(request.prompt), tokenizer
+        self.asked, self.prompt = request, tokenizer.decode(request.prompt)
         self.stats.cached_tokens = 2
         self._max_tokens = 10**6  # Only the script ends it.
 
     def say(self, text):
-        for token in self._tokenizer.encode(text):
+        for token in self.tokenizer.encode(text):
             self.apply(Outcome(tokens=[Token(token)]))
 
     def finish(self, reason="stop", error=None):

@@ -20,13 +20,13 @@ def start(tokenizer, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     used, serving = [], run.serving
-    monkeypatch.setattr(run, "serving", lambda *arguments: used.append(arguments[2]) or serving(*arguments))
+    monkeypatch.setattr(run, "serving", lambda *arguments: used.append(arguments[1]) or serving(*arguments))
 
     def start(**options):
         engine = ScriptedEngine(tokenizer)
         engine.failure = PeerError("Stop at once.")
         with pytest.raises(PeerError):
-            run.serve(lambda: engine, tokenizer, ServerOptions("demo", port=0, **options))
+            run.serve(lambda: engine, ServerOptions("demo", port=0, **options))
         assert engine.closed
         printed = re.search(r"^API key: (\w+)$", capsys.readouterr().err, re.MULTILINE)
         return used[-1].api_key, printed and printed[1]

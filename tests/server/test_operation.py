@@ -182,7 +182,7 @@ def test_bad_options_are_refused(fields):
 
 def test_a_port_in_use_is_refused_before_loading(tokenizer):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SettingsError, match=r"in use.*--port"):
-        serve(lambda: pytest.fail("loaded"), tokenizer, ServerOptions("demo", port=taken.getsockname()[1]))
+        serve(lambda: pytest.fail("loaded"), ServerOptions("demo", port=taken.getsockname()[1]))
 
 
 def test_health_fails_with_the_engine(client, engine):
@@ -208,7 +208,7 @@ def obey():
 
 threading.Thread(target=obey, daemon=True).start()
 try:
-    serve(lambda: engine, tokenizer, ServerOptions("demo", port=0))
+    serve(lambda: engine, ServerOptions("demo", port=0))
 finally:
     print(engine.closed)
 """

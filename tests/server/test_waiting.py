@@ -79,7 +79,7 @@ def test_a_failed_load_fails_the_waiting_requests_and_the_server(tokenizer, monk
         assert b"A shard is damaged." in response.read()
         assert client.get(f"{RESPONSES}/{background['id']}").json["status"] == "queued"  # for the next start
     with pytest.raises(CheckpointError, match="damaged"):
-        serve(lambda: engine, tokenizer, ServerOptions("demo", port=0))
+        serve(lambda: engine, ServerOptions("demo", port=0))
     assert "Serving" not in capsys.readouterr().err
 
 

@@ -128,7 +128,7 @@ def warm(
     prompt = prompt_of(body, launch.tokenizer, thinking=think, keep_reasoning=keep_reasoning)
     with pinning(prompts_folder(launch.settings.cache_dir)), launch.load() as engine:
         (sequence,) = engine.submit(Request(prompt, max_tokens=0, pin=True))
-        wait_for(sequence, launch.tokenizer)
+        wait_for(sequence)
     cached = sequence.stats.cached_tokens
     if engine.cache_was_cleared:
         raise MlxglmError("The cache was cleared meanwhile, so the prompt was not saved. Run the command again.")

@@ -59,11 +59,11 @@ def fit(
     recommended = recommend(choices, settings, drives) if choices else None
     evaluated = last_report(folder)
     if as_json:
-        result = fit_report.as_json(name, footprint, drives, assessment, others)
+        result = fit_report.as_json(name, drives, assessment, others)
         result |= {"eval": evaluated.as_json()} if evaluated else {}
         typer.echo(json.dumps(result | (fit_builds.as_json(choices, recommended) if choices else {}), indent=2))
     else:
-        fit_report.show(name, footprint, drives, assessment, others)
+        fit_report.show(name, drives, assessment, others)
         if evaluated:
             typer.echo("\nThe last result of `mlxglm eval` for this checkpoint, with the settings that it had:")
             eval_report.show(evaluated)

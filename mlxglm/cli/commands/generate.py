@@ -75,7 +75,7 @@ def generate(
         grammar = Grammar(reasoning_budget=thinking_budget)
         request = Request(ids, max_tokens, engine.sampling.overridden(sampling), tokenizer.stop_ids, form, grammar)
         (sequence,) = engine.submit(request)
-        with show_progress(sequence, tokenizer) as parts:
+        with show_progress(sequence) as parts:
             for part in parts:
                 reply += part
                 if not as_json:

@@ -67,7 +67,7 @@ def serve(prepared: Prepared) -> None:
     from mlxglm.server import run
 
     launch, options = prepared
-    run.serve(partial(launch.start, wait=False), launch.tokenizer, options)
+    run.serve(partial(launch.start, wait=False), options)
 
 
 def _parse_idle_time(minutes: str) -> float | None:

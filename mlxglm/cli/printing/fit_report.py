@@ -27,10 +27,8 @@ LABELS = {
 }
 
 
-def as_json(
-    name: str, footprint: Footprint, drives: DiskRates, assessment: Assessment, others: Sequence[Assessment]
-) -> dict[str, Any]:
-    mtp = footprint.mtp
+def as_json(name: str, drives: DiskRates, assessment: Assessment, others: Sequence[Assessment]) -> dict[str, Any]:
+    mtp = (footprint := assessment.plan.footprint).mtp
     sizes = {
         "total_bytes": footprint.total_bytes,
         "unrouted_bytes": footprint.main.unrouted_bytes,
@@ -72,11 +70,9 @@ def assessment_json(assessment: Assessment) -> dict[str, Any]:
     }
 
 
-def show(
-    name: str, footprint: Footprint, drives: DiskRates, assessment: Assessment, others: Sequence[Assessment]
-) -> None:
+def show(name: str, drives: DiskRates, assessment: Assessment, others: Sequence[Assessment]) -> None:
     machine, plan, forecast = assessment.machine, assessment.plan, assessment.forecast
-    where = "this machine" if machine.free_bytes is not None else "an idle Mac"
+    footprint, where = plan.footprint, "this machine" if machine.free_bytes is not None else "an idle Mac"
     console.print(f"{name}: {footprint.total_bytes / 1e9:,.2f} GB on disk")
     console.print(f"On {where} with {machine.ram_bytes / GIB:.0f} GB of memory:")
     console.print(_plan_table(assessment), soft_wrap=False)
@@ -93,7 +89,7 @@ def show(
 
     disks = f"{' + '.join(f'{rate / 1e9:.2g}' for rate in drives.rates)} GB/s of SSD ({drives.origin})"
     if forecast:
-        macs, slots = assessment.macs, assessment.all_slots
+        macs, slots = plan.settings.macs, assessment.all_slots
         several = f" on each of {macs} Macs, with {slots:,} slots in all" if macs > 1 else ""
         console.print(f"\nForecast, not a measurement, for {disks}{several}:")
         for label, each in (("a short conversation", forecast), ("a full context", assessment.full_context_forecast)):
@@ -151,7 +147,7 @@ def _notes(footprint: Footprint, assessment: Assessment) -> list[str]:
 def _sku_table(assessments: Sequence[Assessment]) -> Table:
     tokens = PROMPT_LENGTHS[1]
     table = Table("Memory", "Fits", "Slots", "Context", "tok/s", f"{tokens:,}-token prompt", box=box.SIMPLE_HEAD)
-    for machine, _, plan, slots, forecast, *_ in assessments:
+    for machine, plan, slots, forecast, *_ in assessments:
         memory = f"{machine.ram_bytes // GIB} GB"
         if forecast:
             first_token = format_durations(forecast.first_token_seconds[tokens])

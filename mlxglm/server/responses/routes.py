@@ -53,9 +53,7 @@ class ResponseRoutes:
         generation = Generation(response.id, engine.fingerprint, len(request.prompt))
         if response.head["background"]:
             generation = Generation.in_background(response.id, request, engine.fingerprint, engine.plan.context_length)
-        recorder = Recorder(
-            generation, sequence, engine.tokenizer, self._store.generations, partial(self._store.insert, response)
-        )
+        recorder = Recorder(generation, sequence, self._store.generations, partial(self._store.insert, response))
         self._store.recorded[response.id] = response, recorder
         self._service.add(recorder)
         return recorder
