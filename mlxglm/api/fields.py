@@ -70,7 +70,7 @@ def or_text(as_item: Callable[[str], Any] = str) -> BeforeValidator:
     return BeforeValidator(lambda value: [as_item(value)] if isinstance(value, str) else value)
 
 
-class Text(Fields):
+class TextPart(Fields):
     text: str
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from mlxglm.api.fields import Fields, Text, or_text
+from mlxglm.api.fields import Fields, TextPart, or_text
 from mlxglm.api.files import file_text
 from mlxglm.api.hints import skip
 from mlxglm.api.request import Json
@@ -52,15 +52,15 @@ class _Document(Fields):
 class _SearchResult(Fields):
     title: str = ""
     source: str = ""
-    content: Sequence[Text] = ()
+    content: Sequence[TextPart] = ()
 
 
-class Turn(Fields):
+class MessageParam(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = ()
 
 
-def chat_messages(message: Turn, where: str) -> Iterator[Json]:
+def chat_messages(message: MessageParam, where: str) -> Iterator[Json]:
     """A turn as chat messages. Each tool result becomes one, ahead of whatever else the user said."""
     parts, thoughts, calls, results = [], [], [], 0
     for i, block in enumerate(message.content):
@@ -90,7 +90,7 @@ def chat_messages(message: Turn, where: str) -> Iterator[Json]:
 def _part(block: Json, where: str) -> Json:
     match block.get("type"):
         case "text":
-            return {"type": "text", "text": Text.read(block, where).text}
+            return {"type": "text", "text": TextPart.read(block, where).text}
         case "document":
             return _document(block, where)
         case "search_result":

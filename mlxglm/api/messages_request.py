@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from mlxglm.api.billing import without_billing_line
-from mlxglm.api.fields import Fields, Text
+from mlxglm.api.fields import Fields, TextPart
 from mlxglm.api.generating import Chatting
 from mlxglm.api.hints import skip, skip_tool
-from mlxglm.api.messages_blocks import Blocks, Turn, chat_messages
+from mlxglm.api.messages_blocks import Blocks, MessageParam, chat_messages
 from mlxglm.api.request import ApiRequest, Json, ToolChoice
 from mlxglm.chat.messages import check_content
 from mlxglm.errors import RequestError
@@ -67,7 +67,7 @@ class _ContextManagement(Fields):
 
 
 class _Body(Chatting):
-    messages: list[Turn]
+    messages: list[MessageParam]
     system: Blocks = ()
     tools: Sequence[Json] = ()
     tool_choice: _ToolChoice = _ToolChoice()
@@ -78,7 +78,7 @@ def read_request(body: Json) -> ApiRequest:
     fields = _Body.read(body)
     if not fields.messages:
         raise RequestError("messages is empty. Send at least one message.", "messages")
-    texts = [Text.read(block, f"system[{i}]").text for i, block in enumerate(fields.system)]
+    texts = [TextPart.read(block, f"system[{i}]").text for i, block in enumerate(fields.system)]
     system = "".join(map(without_billing_line, texts))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for i, message in enumerate(fields.messages):

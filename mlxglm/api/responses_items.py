@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from mlxglm.api.fields import Fields, Text, or_text
+from mlxglm.api.fields import Fields, TextPart, or_text
 from mlxglm.api.files import with_files_read
 from mlxglm.api.hints import skip
 from mlxglm.api.request import Json
@@ -38,8 +38,8 @@ class _Message(Fields):
 
 
 class _Thought(Fields):
-    content: Sequence[Text] = ()
-    summary: Sequence[Text] = ()
+    content: Sequence[TextPart] = ()
+    summary: Sequence[TextPart] = ()
 
 
 class _Linked(Fields):

@@ -23,7 +23,7 @@ _FLAGS = "batch flags"
 
 
 @dataclass
-class Unfinished:
+class JournalReply:
     """A line's reply. Each choice is a generation, whose fingerprint is the id of the result."""
 
     id: ResultId
@@ -47,20 +47,20 @@ class Journal:
         with reporting(BatchError, f"Cannot convert {self.path}"):
             _convert_format_1(self.path)
         self._store = GenerationStore(Database(self.path, is_shared=False))
-        self._known: dict[str, Unfinished] = {}  # by the digest of the input's line
+        self._known: dict[str, JournalReply] = {}  # by the digest of the input's line
         self._answered: list[Generation] = []  # to be deleted
         with self._store.database.reading():
             self.earlier_flags = self._store.database.note(_FLAGS)  # of the run that left the file
             for generation in filter(None, map(self._store.load, self._store.ids())):
                 result_id = ResultId.parse(str(generation.fingerprint))
-                self._known.setdefault(result_id.request, Unfinished(result_id)).choices.append(generation)
+                self._known.setdefault(result_id.request, JournalReply(result_id)).choices.append(generation)
 
     @property
-    def replies(self) -> dict[str, Unfinished]:
+    def replies(self) -> dict[str, JournalReply]:
         """Those that have tokens to lose."""
         return {digest: reply for digest, reply in self._known.items() if reply.has_begun}
 
-    def begun(self, digest: str) -> Unfinished | None:
+    def begun(self, digest: str) -> JournalReply | None:
         return reply if (reply := self._known.get(digest)) and reply.has_begun else None
 
     def deaths(self, digest: str) -> int:
@@ -75,13 +75,13 @@ class Journal:
         """Counts an attempt at each, and returns all that the engine is to be given, with their seeds."""
         with self._writing():
             for result_id, requests in replies:
-                earlier = self._known.get(digest := result_id.request, Unfinished(result_id))
+                earlier = self._known.get(digest := result_id.request, JournalReply(result_id))
                 choices = earlier.choices if earlier.has_begun else _new_choices(result_id, requests, earlier.choices)
                 attempts = self.deaths(digest) + 1
                 choices = [
                     replace(each, fingerprint=str(result_id), attempts=attempts, ending=None) for each in choices
                 ]
-                self._known[digest] = Unfinished(result_id, choices)
+                self._known[digest] = JournalReply(result_id, choices)
                 for generation in earlier.choices:
                     self._store.delete(generation.id)
                 for generation in choices:
@@ -123,7 +123,7 @@ class Journal:
     def close(self) -> None:
         self._store.close()
 
-    def _flush(self, reply: Unfinished) -> None:
+    def _flush(self, reply: JournalReply) -> None:
         for choice, recorder in enumerate(reply.recorders):
             recorder.flush()
             if recorder.is_deleted:  # The file was, under the run.

@@ -47,7 +47,7 @@ DISK_SECONDS = 2
 ELSEWHERE = "set HF_HUB_CACHE to a folder on the volume that you will download to"
 
 
-class Result(NamedTuple):
+class SyntheticResult(NamedTuple):
     build: Build
     system: str
     backend: str
@@ -60,7 +60,7 @@ class Result(NamedTuple):
     whole_model: Assessment
 
 
-def bench_synthetic(build: Build, settings: Settings, prompt_tokens: int, decode_tokens: int) -> Result:
+def bench_synthetic(build: Build, settings: Settings, prompt_tokens: int, decode_tokens: int) -> SyntheticResult:
     """Measures the build's layers, keeps the rates for `fit`, and forecasts the whole model under `settings`."""
     whole, machine, tokenizer = build.footprint.config, this_machine(), ChatTokenizer(DEMO_FOLDER)
     plan_memory(build.footprint, machine, settings)  # It refuses a wrong flag now, and not after the run.
@@ -110,7 +110,7 @@ def bench_synthetic(build: Build, settings: Settings, prompt_tokens: int, decode
     keep_measured(measured, whole, machine.chip, settings.backend)
     keep_disk_rate(folder, disk)
     drives = DiskRates([disk.bytes_per_second], "measured here")
-    return Result(
+    return SyntheticResult(
         build,
         platform.platform(),
         backend,

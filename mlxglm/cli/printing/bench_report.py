@@ -4,7 +4,7 @@ from typing import Any
 
 from mlxglm.cli.printing import format_speeds
 from mlxglm.cli.printing.fit_report import assessment_json
-from mlxglm.measure.synthetic import LAYERS, Result
+from mlxglm.measure.synthetic import LAYERS, SyntheticResult
 from mlxglm.plan.forecast import PROMPT_LENGTHS
 from mlxglm.sizes import format_durations
 
@@ -27,7 +27,7 @@ def describe(result: dict[str, Any]) -> str:
     )
 
 
-def describe_synthetic(result: Result, prompt_tokens: int) -> str:
+def describe_synthetic(result: SyntheticResult, prompt_tokens: int) -> str:
     build, rates, plan, forecast = result.build, result.rates, result.whole_model.plan, result.whole_model.forecast
     if forecast:
         tokens = PROMPT_LENGTHS[1]
@@ -50,7 +50,7 @@ def describe_synthetic(result: Result, prompt_tokens: int) -> str:
     )
 
 
-def synthetic_json(result: Result) -> dict[str, Any]:
+def synthetic_json(result: SyntheticResult) -> dict[str, Any]:
     same = "system", "backend", "scratch_bytes", "layer_seconds", "cached_layer_seconds", "prefill_layer_seconds"
     return {
         "name": result.build.name,

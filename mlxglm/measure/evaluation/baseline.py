@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxglm.errors import RequestError, reporting
-from mlxglm.measure.evaluation.text import OPENING_TOKENS, Text
+from mlxglm.measure.evaluation.text import OPENING_TOKENS, ScoredText
 from mlxglm.system.files import replacing
 
 NAME, VERSION = b"mlxglm-eval", b"1"
@@ -25,7 +25,7 @@ _SAVE_ELSEWHERE = "Give --save another place."
 class Baseline(NamedTuple):
     model: str
     vocab: int  # rows of the model's output
-    text: Text
+    text: ScoredText
     top_ids: NDArray[np.int32]  # [tokens, top], the likeliest first
     logprobs: NDArray[np.float32]  # [tokens, top + 1]. The last is that of all other tokens together.
 
@@ -65,7 +65,7 @@ def read_baseline(path: Path) -> Baseline:
         raise RequestError(f"{path} is damaged. {cure}") from None
 
 
-def check_comparable(path: Path, baseline: Baseline, text: Text, vocab: int) -> None:
+def check_comparable(path: Path, baseline: Baseline, text: ScoredText, vocab: int) -> None:
     """Raises RequestError unless the baseline has predictions for these very tokens."""
     saved = baseline.text
     if saved.text_sha256 != text.text_sha256:
@@ -82,7 +82,7 @@ def _parse(body: bytes) -> Baseline:
     header = json.loads(line)
     tokens, top = header["tokens"], header["top"]
     ids, top_ids, logprobs = np.split(np.frombuffer(data, "<i4"), np.cumsum([OPENING_TOKENS + tokens, tokens * top]))
-    text = Text(ids.tolist(), header["text_sha256"], header["tokenizer_sha256"])
+    text = ScoredText(ids.tolist(), header["text_sha256"], header["tokenizer_sha256"])
     arrays = top_ids.reshape(tokens, top), logprobs.view("<f4").reshape(tokens, top + 1)
     return Baseline(header["model"], header["vocab"], text, *arrays)
 

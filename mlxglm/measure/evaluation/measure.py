@@ -14,7 +14,7 @@ from mlxglm.errors import NonFiniteError
 from mlxglm.loading.build import Loaded
 from mlxglm.measure.evaluation.baseline import TOP_TOKENS, Baseline
 from mlxglm.measure.evaluation.replay import Tally, replaying
-from mlxglm.measure.evaluation.text import OPENING_TOKENS, Text
+from mlxglm.measure.evaluation.text import OPENING_TOKENS, ScoredText
 from mlxglm.model.glm import Glm
 from mlxglm.model.scoring import SCORING_ROWS, Floats, logprob_tiles, top_ids
 from mlxglm.model.sweep import Sweep
@@ -99,7 +99,7 @@ class Measurement:
 
 def measure(
     loaded: Loaded,
-    text: Text,
+    text: ScoredText,
     thresholds: Sequence[float],
     slots: int,
     span_tokens: int,

@@ -15,7 +15,7 @@ from mlxglm.system.folders import cache_folder
 Speeds = Annotated[list[float], Field(min_length=2, max_length=2)]  # the low and the high end, in tokens a second
 
 
-class Row(BaseModel):
+class ThresholdRow(BaseModel):
     """One threshold, compared with exact routing on the same build."""
 
     skip_below: float
@@ -56,7 +56,7 @@ class Report(BaseModel):
     perplexity: float
     expert_slots: int  # of the cache that was replayed
     forecast_tokens_per_second: Speeds | None  # with exact routing
-    rows: list[Row]
+    rows: list[ThresholdRow]
     against: Against | None = None
     smaller_build: SmallerBuild | None = None
 

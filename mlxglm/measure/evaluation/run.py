@@ -14,8 +14,8 @@ from mlxglm.measure.disk_speed import measure_disk
 from mlxglm.measure.evaluation.baseline import Baseline, check_comparable, read_baseline
 from mlxglm.measure.evaluation.measure import Measurement, measure
 from mlxglm.measure.evaluation.planning import plan_sweeps
-from mlxglm.measure.evaluation.report import Against, Report, Row, SmallerBuild, keep_report
-from mlxglm.measure.evaluation.text import DEFAULT_TOKENS, Text, tokenize
+from mlxglm.measure.evaluation.report import Against, Report, SmallerBuild, ThresholdRow, keep_report
+from mlxglm.measure.evaluation.text import DEFAULT_TOKENS, ScoredText, tokenize
 from mlxglm.plan.builds import QUALITY_SOURCE, published_builds
 from mlxglm.plan.footprint import Footprint, measure_footprint
 from mlxglm.plan.forecast import forecast_speed
@@ -60,7 +60,7 @@ def evaluate_text(
 
 
 class Evaluation:
-    def __init__(self, sources: Sources, settings: Settings, text: Text, thresholds: Sequence[float]) -> None:
+    def __init__(self, sources: Sources, settings: Settings, text: ScoredText, thresholds: Sequence[float]) -> None:
         """`settings` are those of `serve`, whose cache is replayed. Raises SettingsError if either would not fit."""
         self._sources, self._settings, self._text = sources, settings, text
         self._thresholds, self._sequences = sorted(set(thresholds)), sorted({0.0, *thresholds})
@@ -84,7 +84,7 @@ class Evaluation:
         for threshold in self._thresholds:
             trial = measured.trials[threshold]
             reads = trial.tally.reads / exact.tally.reads if exact.tally.reads else 1.0
-            row = Row(
+            row = ThresholdRow(
                 skip_below=threshold,
                 reads=reads,
                 gate_dropped=trial.tally.gate_dropped / max(1, trial.tally.visits),

@@ -14,7 +14,7 @@ DEFAULT_TOKENS = 2000  # With the opening they fit the context of a checkpoint t
 _CHARACTERS_PER_TOKEN = 256  # at most. Tokenizing the rest of a large file would take gigabytes.
 
 
-class Text(NamedTuple):
+class ScoredText(NamedTuple):
     ids: list[int]  # the opening, and then the tokens that are scored
     text_sha256: str  # of the whole text, however much of it is scored
     tokenizer_sha256: str
@@ -24,13 +24,13 @@ class Text(NamedTuple):
         return self.ids[OPENING_TOKENS:]
 
 
-def tokenize(content: str, tokenizer: ChatTokenizer, tokens: int) -> Text:
+def tokenize(content: str, tokenizer: ChatTokenizer, tokens: int) -> ScoredText:
     """The first `tokens` of a text, or all that it has. Every kind of line end counts as a newline."""
     content = content.replace("\r\n", "\n").replace("\r", "\n").removeprefix(OPENING)
     if not content.strip():
         raise RequestError(f"The text has nothing to score after {OPENING}.")
     ids = tokenizer.encode(OPENING + content[: (tokens + 1) * _CHARACTERS_PER_TOKEN])
-    return Text(ids[: OPENING_TOKENS + tokens], hashlib.sha256(content.encode()).hexdigest(), _hash_of(tokenizer))
+    return ScoredText(ids[: OPENING_TOKENS + tokens], hashlib.sha256(content.encode()).hexdigest(), _hash_of(tokenizer))
 
 
 def _hash_of(tokenizer: ChatTokenizer) -> str:

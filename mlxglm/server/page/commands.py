@@ -10,7 +10,7 @@ from mlxglm.replies.chats import Chats
 from mlxglm.replies.conversations import ROOT, Attachment, Conversation, Id, Text, Turn
 
 
-class Draft(BaseModel):
+class MessageDraft(BaseModel):
     """A message, where it goes, and the settings that change before it."""
 
     conversation: Id
@@ -24,7 +24,7 @@ class Draft(BaseModel):
             setattr(conversation, name, value)
 
 
-class Command(Draft):
+class Command(MessageDraft):
     id: Id  # also that of the turn and the generation that it begins
     action: Literal["ask", "continue", "stop", "change", "show", "read", "remove", "put-back", "delete-turn", "delete"]
     target: str = ""  # a turn, or the generation to stop

@@ -7,7 +7,7 @@ from mlxglm.api.request import Json
 from mlxglm.plan.forecast import reading_seconds
 from mlxglm.replies.chats import Chats
 from mlxglm.replies.conversations import ROOT, Conversation, Turn
-from mlxglm.server.page.commands import Draft
+from mlxglm.server.page.commands import MessageDraft
 
 MARGIN_TOKENS = 16  # A message may take a few more tokens inside its prompt than alone.
 
@@ -23,7 +23,7 @@ class Estimator:
         tokens = self._prompter.count(text)
         return {"tokens": tokens, "seconds": reading_seconds(self._prompter.model.first_token_seconds, tokens)}
 
-    def estimate(self, draft: Draft, user: str) -> Json:
+    def estimate(self, draft: MessageDraft, user: str) -> Json:
         revision = draft.parent and self._store.revision(draft.conversation, user)
         conversation = Conversation() if draft.parent == ROOT else self._store.load(draft.conversation, user)
         draft.apply_settings(conversation)

@@ -22,7 +22,7 @@ from mlxglm.replies.importers import PageRecord, import_page_record
 from mlxglm.server.body import BodyReader
 from mlxglm.server.guard import Guard, browser_of
 from mlxglm.server.options import ServerOptions
-from mlxglm.server.page.commands import Command, Draft, run_command
+from mlxglm.server.page.commands import Command, MessageDraft, run_command
 from mlxglm.server.page.estimates import Estimator
 from mlxglm.server.page.state import ConversationViews, Listing, Poll, describe_server
 from mlxglm.server.stores import Stores
@@ -63,7 +63,7 @@ class PageRoutes:
             web.get("/page/state", self._state),
             self._post("/page/list", Listing, self._views.listing),
             self._post("/page/command", Command, partial(run_command, self._stores.chats)),
-            self._post("/page/estimate", Draft, self._estimator.estimate),
+            self._post("/page/estimate", MessageDraft, self._estimator.estimate),
             self._post("/page/import", PageRecord, self._import),
             web.post("/page/sign-in", self._sign_in),
             web.post("/page/file", self._read_file),
