@@ -176,8 +176,9 @@ def test_room_for_the_remainder_and_one_gib_is_required_up_front(hub, to, monkey
 
 def test_a_disk_that_fills_midway_loses_nothing(hub, tmp_path):
     process = start_python(
-        "import pathlib, resource\n"
+        "import pathlib, resource, sys\n"
         "from mlxglm.hub.download import download\n"
+        "sys.dont_write_bytecode = True\n"  # Python would keep a file of it that the limit had cut short.
         "resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))\n"
         f"download({REPO!r}, pathlib.Path({str(tmp_path)!r}))"
     )
