@@ -198,6 +198,7 @@ def test_a_drive_that_fails_is_dropped_with_one_warning(failing, tmp_path, drive
     expected, mirror = feed(model_of(), IDS[:12], 3), mirror_of(tmp_path / "mirror", "out-*")
     model = model_of(expert_slots=0, mirrors=(mirror,))
     drive_reads[1][mirror if failing == "mirror" else CHECKPOINTS["mini-g64"]] = unplugged
+    model.stack.experts.reader._lanes[failing == "mirror"].recent_seconds = 0  # or a busy machine could avoid it
     np.testing.assert_array_equal(feed(model, IDS[:12], 3), expected)
     assert caplog.text.count("Dropping") == 1
     drive_reads[1].update(dict.fromkeys((mirror, CHECKPOINTS["mini-g64"]), unplugged))
