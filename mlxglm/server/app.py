@@ -18,7 +18,7 @@ from mlxglm.api.failure import Failure, error_body, explain
 from mlxglm.api.paths import APIS
 from mlxglm.api.prepare import build_requests
 from mlxglm.api.request import Json
-from mlxglm.api.responses import Response
+from mlxglm.api.responses import Response, ResponseEvents
 from mlxglm.api.usage import usage_of
 from mlxglm.engine.engine import Engine
 from mlxglm.engine.request import Request
@@ -34,7 +34,6 @@ from mlxglm.server.page.routes import PageRoutes
 from mlxglm.server.respond import LATE_FAILURE, send_stream, send_whole
 from mlxglm.server.responses.answer import StoredAnswer
 from mlxglm.server.responses.intake import read_response
-from mlxglm.server.responses.replay import response_of
 from mlxglm.server.responses.routes import ResponseRoutes, first_write
 from mlxglm.server.responses.store import StoredResponse
 from mlxglm.server.status import StatusRoutes
@@ -122,7 +121,7 @@ class Server:
             background = self._responses.record(stored, self._engine.submit(requests[0])[0])
             await first_write(background)
             if not adapter.request.stream:
-                return web.json_response(await asyncio.to_thread(response_of, stored.head, background.generation))
+                return web.json_response(ResponseEvents(stored.head).response)  # `queued`, however soon it starts
             return await send_stream(request, StoredAnswer(service, stored.head, background))
 
         is_retry = request.headers.get("X-Stainless-Retry-Count", "0") != "0"  # The official SDKs send it.

@@ -78,6 +78,12 @@ def test_a_long_reply_is_stored_and_replayed_whole(server):
     assert response.output_text == "".join(event.get("delta", "") for event in server.events(response.id)) == text
 
 
+def test_a_background_response_is_created_queued_however_soon_it_runs(server):
+    created = server.api.create(model="any", input="Hello!", background=True)  # The script answers at once.
+    assert (created.status, created.output) == ("queued", [])
+    assert server.api.retrieve(created.id).output_text == "Hi."
+
+
 def test_a_background_reply_outlives_its_client_and_has_many_followers(server):
     server.engine.output = None
     with server.api.create(model="any", input="Hello!", background=True, stream=True) as stream:
