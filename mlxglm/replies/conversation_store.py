@@ -51,7 +51,7 @@ class ConversationStore:
                     break
                 if not words:
                     found.append(summary)
-                elif match := _match(Conversation.model_validate_json(row[5]), words):
+                elif match := _match(row[5], words):
                     found.append(summary._replace(found_in=match[0], excerpt=match[1]))
         return found
 
@@ -73,7 +73,7 @@ class ConversationStore:
 
     def load(self, conversation_id: str, user: str = OWNER) -> Conversation:
         with self.database.reading() as sql:
-            return Conversation.model_validate_json(_column(sql, "document", conversation_id, user))
+            return _parse(_column(sql, "document", conversation_id, user))
 
     def snapshot(self, conversation_id: str, user: str = OWNER) -> Conversation:
         """A copy that stands alone: a running answer is there as if it had just been stopped."""
@@ -174,8 +174,17 @@ def _column(sql: sqlite3.Connection, name: str, conversation_id: str, user: str)
     return str(row[0])
 
 
-def _match(conversation: Conversation, words: list[re.Pattern[str]]) -> tuple[str | None, str] | None:
+def _parse(document: str) -> Conversation:
+    """A key that damage has changed is refused, or the next edit would overwrite the text under it."""
+    return Conversation.model_validate_json(document, extra="forbid")
+
+
+def _match(document: str, words: list[re.Pattern[str]]) -> tuple[str | None, str] | None:
     """The turn in which the first word first is, and the text around it. None unless all the words are somewhere."""
+    try:
+        conversation = _parse(document)
+    except ValueError:
+        return None, "This conversation is damaged, so it could not be searched."
     places: list[tuple[Turn | None, str]] = [
         (turn, text) for turn in conversation.turns for text in (turn.message, turn.answer, turn.reasoning)
     ]

@@ -193,6 +193,7 @@ class Database:
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
             sql = connect(path)
             on_error.callback(sql.close)
+            sql.text_factory = lambda data: data.decode(errors="replace")  # A damaged byte must not fail a whole query.
             if (version := sql.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
                 raise StoreError(
                     f"{path} has format {version}, from a newer mlxglm. It is left as it is. Upgrade mlxglm."

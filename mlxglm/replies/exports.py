@@ -4,9 +4,10 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
-from mlxglm.errors import RequestError
+from mlxglm.errors import DamageError, RequestError
 from mlxglm.replies.conversation_store import ConversationStore
 from mlxglm.replies.conversations import Conversation, validating
 
@@ -22,11 +23,21 @@ Outcome = Literal["new", "copied", "present"]
 
 
 def export_text(store: ConversationStore, ids: Iterable[str]) -> Iterator[str]:
-    """The file in pieces, with a line for each conversation. It is ASCII, so no terminal obeys any of it."""
+    """The file in pieces, with a line for each conversation. It is ASCII, so no terminal obeys any of it.
+
+    After the last piece, it raises `DamageError` for any that it had to leave out.
+    """
     yield f'{{"kind": "{KIND}", "version": {FORMAT}, "conversations": ['
-    for number, conversation_id in enumerate(ids):
-        yield ("," if number else "") + "\n" + json.dumps(store.snapshot(conversation_id).model_dump(exclude=_LOCAL))
+    separator, damaged = "", []
+    for conversation_id in ids:
+        try:
+            yield f"{separator}\n{json.dumps(store.snapshot(conversation_id).model_dump(exclude=_LOCAL))}"
+            separator = ","
+        except DamageError:
+            damaged.append(conversation_id)
     yield "\n]}\n"
+    if damaged:
+        raise DamageError(f"The export leaves out what is damaged: {', '.join(damaged)}. It has all the others.")
 
 
 def read_export(name: str, data: bytes) -> list[Conversation]:
@@ -70,8 +81,9 @@ def _import(store: ConversationStore, conversation: Conversation) -> Outcome:
     """A copy's id follows from its content, so the next import of the same file finds it."""
     content, own_id = conversation.model_dump_json(exclude=_PASSING), conversation.id
     while not store.add(conversation):
-        if store.snapshot(conversation.id).model_dump_json(exclude=_PASSING) == content:
-            return "present"
+        with suppress(DamageError):  # The file then brings it back, as a copy.
+            if store.snapshot(conversation.id).model_dump_json(exclude=_PASSING) == content:
+                return "present"
         copy_id = hashlib.sha256((conversation.id + content).encode()).hexdigest()[:24]
         conversation = conversation.model_copy(update={"id": copy_id})
     return "new" if conversation.id == own_id else "copied"

@@ -95,6 +95,30 @@ def test_one_fault_imports_nothing(chats, store, tmp_path, monkeypatch, change, 
     assert store.summaries() == []
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "substr(document, 2)",
+        "replace(document, 'turns\":[', 'turns\":[1,')",
+        "x'ff'",
+        "CAST(x'ff' AS TEXT)",
+        "replace(document, 'turns', 'tupns')",
+    ],
+)
+def test_a_damaged_conversation_holds_up_no_other_and_can_be_restored_and_deleted(chats, store, tmp_path, damage):
+    chats("import", EXPORT)
+    with store.database.writing() as sql:
+        sql.execute(f"UPDATE conversations SET document = {damage} WHERE id = ?", [SECOND])
+    found = json.loads(chats("search", "TAPIR", "--json"))
+    assert [(each["id"], "is damaged" in each["excerpt"]) for each in found] == [(FIRST, False), (SECOND, True)]
+    export = CliRunner().invoke(app, ["chats", "export", "--data-dir", str(tmp_path), "--cache-dir", str(tmp_path)])
+    assert [each["id"] for each in json.loads(export.stdout)["conversations"]] == [FIRST]
+    assert SECOND in str(export.exception)
+    assert "same id: 1. Already there: 1." in chats("import", EXPORT)
+    chats("delete", SECOND)
+    assert len(json.loads(chats("export"))["conversations"]) == 2
+
+
 def test_a_running_answer_is_there_as_far_as_it_came(chats, store):
     store.add(Conversation(id="a", turns=[Turn(question="Count", answer="1", state="running", generation="g")]))
     generation = Generation("g", "", 5, conversation="a", steps=(Step(reply=Reply(content=", 2")),))

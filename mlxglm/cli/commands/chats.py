@@ -130,7 +130,8 @@ def import_chats(
 def delete(prefix: Id, data_dir: flags.DataDir = None, cache_dir: flags.CacheDir = None) -> None:
     """Delete a conversation for good, with its cached prompts. A running answer stops."""
     with _open(data_dir, cache_dir) as store:
-        title = store.load(key := store.full_id(prefix)).title
+        key = store.full_id(prefix)
+        title = next((each.title for each in store.summaries() if each.id == key), "")  # It may be too damaged to load.
         store.delete(key)
         store.generations.vacuum_if_idle()
     typer.echo(f"Deleted {key}: {title!r}.")
