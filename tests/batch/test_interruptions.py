@@ -256,7 +256,7 @@ def test_a_kill_loses_no_score(files):
     files.write(*scored_lines())
     with started([sys.executable, "-c", STALLING, *files.arguments()], stdout=subprocess.PIPE) as process:
         deadline = time.monotonic() + WAIT_SECONDS
-        while max(tokens_kept(files), default=0) < 8:
+        while max(tokens_kept(files), default=0) < 8 or len(unfinished(files)) > 1:  # The other has yet to leave it.
             assert process.poll() is None and time.monotonic() < deadline
             time.sleep(0.02)
         process.kill()
