@@ -69,7 +69,7 @@ def test_the_database_appears_with_the_first_stored_response_and_are_the_user_s_
 
 def test_no_disk_cache_gives_the_server_no_folder(tmp_path, monkeypatch):
     folders = []
-    monkeypatch.setattr(run, "serve", lambda load, tokenizer, options: folders.append(options.data_folder))
+    monkeypatch.setattr(run, "serve", lambda load, options: folders.append(options.data_folder))
     for flags in ([], ["--no-disk-cache"]):
         CliRunner().invoke(app, ["serve", "demo", "--data-dir", str(tmp_path), *flags], catch_exceptions=False)
     assert folders == [tmp_path, None]

@@ -47,12 +47,12 @@ def launch(
         raise SettingsError(
             "Not every agent can send this API key. Choose one of ASCII without spaces, quotes, braces or backslashes."
         )
+    settings, words = Settings(**flags.SERVING | values), flags.given_words(context, flags.RUN_FLAGS)
     agent.check(arguments, os.environ)
     if not only_print and shutil.which(agent.program) is None:
         raise SettingsError(
             f"{agent.title} is not installed, or not on your PATH. Run `npm install -g {agent.npm_package}`."
         )
-    settings, words = Settings(**flags.SERVING | values), flags.given_words(context, flags.RUN_FLAGS)
     wanted = agent_server.ServerSpec(model, port, api_key, settings, words)
     if only_print:
         server = agent_server.describe(wanted)
