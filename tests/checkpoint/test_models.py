@@ -19,14 +19,16 @@ from mlxglm.conversion import overlay
 from mlxglm.errors import CheckpointError, DownloadError, SettingsError
 from mlxglm.formats.opening import open_checkpoint
 from mlxglm.formats.strays import OVERLAY_NAME
-from mlxglm.hub import fetched, removal
+from mlxglm.hub import fetched
 from mlxglm.hub.default_model import choose_model
 from mlxglm.hub.download import download
 from mlxglm.hub.hashes import record_path
 from mlxglm.hub.in_use import ModelLock
-from mlxglm.hub.inventory import stored_overlays
+from mlxglm.hub.inventory import stored_models, stored_overlays
 from mlxglm.hub.locate import DEMO_FOLDER, cache_storage, download_link, locate
 from mlxglm.hub.manifest import manifest_path
+from mlxglm.hub.removal import delete
+from mlxglm.hub.removal.plan import plan_removal
 from mlxglm.hub.verify import verify
 from mlxglm.loading.sources import Sources
 from mlxglm.system import files
@@ -368,7 +370,7 @@ def test_an_idle_engine_holds_its_model(hub, tmp_path):
 @pytest.mark.parametrize("how", ["directly", "as a mirror", "by links", "from another account"])
 def test_a_loaded_model_is_in_use(hub, how, tmp_path, monkeypatch):
     folder = download(REPO, tmp_path / "glm")
-    planned = removal.plan_removal(REPO)
+    planned = plan_removal(REPO)
     links = shutil.copytree(folder, tmp_path / "links", copy_function=os.symlink)
     with monkeypatch.context() as patch:
         if how == "from another account":
@@ -377,9 +379,9 @@ def test_a_loaded_model_is_in_use(hub, how, tmp_path, monkeypatch):
         sources = Sources(*{"as a mirror": (DEMO_FOLDER, [folder]), "by links": (links, [])}.get(how, (folder, [])))
     assert_in_use(tmp_path)
     with pytest.raises(CheckpointError, match="is in use"):
-        removal.remove(planned)  # It was loaded while the question was open.
+        delete.remove(planned)  # It was loaded while the question was open.
     del sources
-    removal.remove(planned)
+    delete.remove(planned)
     assert not folder.exists()
 
 
@@ -387,10 +389,10 @@ def test_a_running_download_or_verify_is_a_use(hub, tmp_path):
     seen = []
 
     def progress(label, *_):
-        if label in ("Downloading", "Hashing") and label not in seen and removal.stored_models():
+        if label in ("Downloading", "Hashing") and label not in seen and stored_models():
             seen.append(label)
             with pytest.raises(CheckpointError, match="is in use"):
-                removal.plan_removal(REPO)
+                plan_removal(REPO)
 
     verify(download(REPO, progress=progress), hashes=True, progress=progress)
     assert seen == ["Downloading", "Hashing"]

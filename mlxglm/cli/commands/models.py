@@ -18,7 +18,7 @@ from mlxglm.system.folders import prompts_folder
 
 if TYPE_CHECKING:
     from mlxglm.hub.inventory import StoredModel
-    from mlxglm.hub.removal import Removal
+    from mlxglm.hub.removal.plan import Removal
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +131,9 @@ def remove(
     yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
 ) -> None:
     """Delete the files that mlxglm downloaded for a model, and no others."""
-    from mlxglm.hub import removal
+    from mlxglm.hub.removal import delete, plan
 
-    planned = removal.plan_removal(model)
+    planned = plan.plan_removal(model)
     name, where = planned.model.hub_id, planned.model.location
     if not yes:
         if planned.model.is_absent:
@@ -144,13 +144,13 @@ def remove(
             raise SettingsError(f"{question} There is no terminal to ask in, so nothing was deleted. Add --yes.")
         _show_left(planned, "It will leave", err=True)
         typer.confirm(question, abort=True, err=True)
-    done = removal.remove(planned)
+    done = delete.remove(planned)
     if done.model.is_absent:
         typer.echo(f"Forgot {name}, and deleted no file. If it turns up again, its path still names it: {where}")
     else:
         typer.echo(f"Removed {name}: deleted {format_size(done.nbytes, decimal=True)}.")
     _show_left(done, "Left")
-    if removal.UNPROVEN in done.left.values():
+    if plan.UNPROVEN in done.left.values():
         typer.echo("An earlier mlxglm did not record what it fetched. If none of those is yours, delete them yourself.")
     if done.unsets_default:
         typer.echo(_FOLLOWS_DOWNLOADS)

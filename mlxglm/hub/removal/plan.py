@@ -1,30 +1,21 @@
-"""Deleting a download: only what mlxglm fetched, and only what nothing else needs.
-
-The manifest goes last, so the same command finishes a removal that was killed.
-"""
+"""Which of a download's files a removal deletes, and why it leaves the others."""
 
 import os
-import re
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxglm.errors import CheckpointError, DownloadError
-from mlxglm.formats.gguf.builds import has_gguf_suffix, part_paths
-from mlxglm.formats.opening import folder_of, holds_gguf, location_of, read_config
+from mlxglm.errors import CheckpointError
+from mlxglm.formats.opening import folder_of, holds_gguf, read_config
 from mlxglm.formats.safetensors_folder import holds_indexer, identifying_tensors, overlay_folder
 from mlxglm.formats.shards import SOURCE_KEY, read_shard, shard_paths
 from mlxglm.formats.strays import OVERLAY_NAME
 from mlxglm.hub import locate
-from mlxglm.hub.default_model import save_default, saved_default
+from mlxglm.hub.default_model import saved_default
 from mlxglm.hub.fetched import fetched_files, identity_of
-from mlxglm.hub.hashes import record_path
-from mlxglm.hub.in_use import exclusive_use, in_use_error, is_in_use
+from mlxglm.hub.in_use import in_use_error, is_in_use
 from mlxglm.hub.inventory import (
     StoredModel,
-    describe_download,
-    is_link_of,
     manifest_locations,
     stored_models,
     stored_overlays,
@@ -36,14 +27,12 @@ from mlxglm.hub.manifest import (
     LINKED,
     MANIFEST_NAME,
     SIDE_SUFFIXES,
-    Fetched,
     Manifest,
-    builds_with_manifests,
     manifest_path,
     read_manifest,
 )
-from mlxglm.hub.names import full_name
-from mlxglm.system.files import is_locked, require_volume, writing_in
+from mlxglm.hub.removal.choose import model_named
+from mlxglm.system.files import is_locked, require_volume
 from mlxglm.system.stalls import watched
 from mlxglm.system.stamps import stamp_of
 
@@ -71,7 +60,7 @@ class Removal:
 def plan_removal(name: str) -> Removal:
     """What removing that model would delete and leave. Raises if it is no download of ours, or is in use."""
     models = stored_models()
-    model = _choose(name, models)
+    model = model_named(name, models)
     if not model.is_download:
         raise CheckpointError(
             f"mlxglm did not download {model.location}, so it deletes nothing there. "
@@ -79,7 +68,7 @@ def plan_removal(name: str) -> Removal:
         )
     require_volume(model.location)
     try:
-        removal = _plan(model, models)
+        removal = removal_of(model, models)
     except OSError as error:
         raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. Nothing was deleted.") from None
     if is_in_use(model.location, removal.contents):
@@ -89,73 +78,7 @@ def plan_removal(name: str) -> Removal:
     return removal
 
 
-def remove(agreed: Removal) -> Removal:
-    """Looks again under the locks, and deletes what is still right to delete of what was agreed."""
-    model = agreed.model
-    folder, blobs = folder_of(model.location), blobs_of(model.location)
-    try:
-        with exclusive_use(model.name, model.location):
-            with ExitStack() as writing:
-                for each in () if model.is_absent else (folder, *_folders_sharing(model.location)):
-                    writing.enter_context(writing_in(each))
-                removal = _plan(model, stored_models())
-                if any(map(is_locked, removal.contents)):
-                    raise in_use_error(model.name)
-                if not set(removal.files) <= set(agreed.files):
-                    raise CheckpointError(f"{folder} has changed meanwhile, so nothing was deleted. Run this again.")
-                _delete(removal)
-            if not model.is_absent:
-                _remove_empty(folder, blobs)
-            for link in locate.download_links():
-                if is_link_of(link, model.hub_id or "") and os.path.realpath(link) == os.path.realpath(folder):
-                    link.unlink()
-    except OSError as error:
-        raise DownloadError(f"Cannot change {error.filename}: {error.strerror}. Put that right, and retry.") from None
-    return removal
-
-
-def _choose(name: str, models: list[StoredModel]) -> StoredModel:
-    """Stricter than `locate`, so that a command that is run twice can never reach a second model."""
-    name = full_name(name)
-    if name == locate.DEMO:
-        raise CheckpointError("demo comes with mlxglm, and cannot be removed.")
-    if locate.is_hub_id(name):
-        matches = [model for model in models if model.hub_id == name] or [m for m in models if _is_build(name, m)]
-    else:
-        matches = _at_path(Path(name).expanduser(), models) if name else []
-    if len(matches) > 1:
-        choices = "".join(f"\n  {model.name}" for model in matches)
-        raise CheckpointError(f"{name} may mean {len(matches)} models. Name the one to remove:{choices}")
-    if matches:
-        return matches[0]
-    if name and os.path.lexists(Path(name).expanduser()):
-        raise CheckpointError(f"{name} is not a download of mlxglm's, so it deletes nothing there.")
-    raise CheckpointError(f"{name} has not been downloaded. `mlxglm models list` shows the names.")
-
-
-def _is_build(name: str, model: StoredModel) -> bool:
-    """A piece of a build's name counts only if it is a whole type: Q2_K means neither Q2_K_XL nor UD-Q2_K."""
-    (repo_id, wanted), (own_repo, build) = locate.split_model(name), locate.split_model(model.hub_id or "")
-    if repo_id != own_repo or build is None:
-        return False
-    piece = rf"(?<![a-z\d])(?<!ud-){re.escape(wanted or build)}(?![a-z\d]|_[a-z\d]{{1,3}}(?![a-z\d]))"
-    return re.search(piece, build, re.IGNORECASE) is not None
-
-
-def _at_path(path: Path, models: list[StoredModel]) -> list[StoredModel]:
-    """A download that has been moved is in no list, but its manifest went with it."""
-    real = real_location(part_paths(path)[0] if has_gguf_suffix(path) else path)
-    if listed := [model for model in models if real_location(model.location) == real and model.is_download]:
-        return listed
-    here = [each for each in manifest_locations(folder_of(real)) if real in (each, each.parent)]
-    here += [first for inner in sorted(real.glob("[!.]*/")) for first in builds_with_manifests(inner)]
-    if len(here) == 1 and here != [real]:  # The folder may also hold a checkpoint of the user's, which it then means.
-        meant = location_of(real)
-        here = [] if meant != here[0] and (holds_gguf(meant) or shard_paths(meant)) else here
-    return [describe_download(each) for each in here] or [m for m in models if real_location(m.location) == real]
-
-
-def _plan(model: StoredModel, models: list[StoredModel]) -> Removal:
+def removal_of(model: StoredModel, models: list[StoredModel]) -> Removal:
     removal, location = Removal(model), model.location
     others = [other for other in models if real_location(other.location) != real_location(location)]
     if not model.is_absent:
@@ -177,7 +100,7 @@ def _sort_files(removal: Removal, manifest: Manifest, others: list[StoredModel])
     """Puts each of the manifest's files among those to delete or those to leave. A blob and its link are two."""
     location = removal.model.location
     folder, blobs, fetched = folder_of(location), blobs_of(location), fetched_files(location, manifest)
-    neighbours = _neighbours(location).items()
+    neighbours = neighbours_of(location).items()
     listed_by_others = {folder_of(each) / name for each, other in neighbours for name in other.files}
     if manifest.fetched is None:  # A link to a blob that another download fetched is taken to be ours too.
         theirs = {identity for each, other in neighbours for identity in fetched_files(each, other).values()}
@@ -212,7 +135,7 @@ def _sort_partial_files(removal: Removal, manifest: Manifest) -> None:
     """In a plain folder, also those of earlier revisions. In `blobs`, any others may be the Hub client's."""
     location = removal.model.location
     folder, blobs = folder_of(location), blobs_of(location)
-    unfinished = (other for other in _neighbours(location).values() if not other.checked.keys() >= other.files.keys())
+    unfinished = (other for other in neighbours_of(location).values() if not other.checked.keys() >= other.files.keys())
     awaited = {file.digest for other in unfinished for file in other.files.values()}
     digests = {file.digest for file in manifest.files.values()}
     for path in sorted(blobs.glob("*.incomplete") if blobs else folder.glob(".*.incomplete")):
@@ -226,7 +149,7 @@ def _sort_partial_files(removal: Removal, manifest: Manifest) -> None:
 def _note_strangers(removal: Removal) -> None:
     """Whatever else is in the folder, except other downloads."""
     folder, known = folder_of(removal.model.location), set(removal.files)
-    for location, other in _neighbours(removal.model.location).items():
+    for location, other in neighbours_of(removal.model.location).items():
         known |= {location.parent, *(folder_of(location) / name for name in (*other.files, OVERLAY_NAME))}
     for path in sorted(set(folder.iterdir()) - known):
         is_download = Path(MANIFEST_NAME).stem in path.name or path.suffix == ".incomplete"
@@ -280,16 +203,16 @@ def _overlay_of(folder: Path) -> Path | None:
     return None
 
 
-def _folders_sharing(location: Path) -> list[Path]:
+def folders_sharing(location: Path) -> list[Path]:
     """The other folders that may link to the same blobs."""
     snapshots = blobs.parent.glob("snapshots/*/") if (blobs := blobs_of(location)) else ()
     folders = {each.resolve() for top in snapshots for each in locate.build_folders(top)}
     return sorted(folders - {folder_of(location)})
 
 
-def _neighbours(location: Path) -> dict[Path, Manifest]:
+def neighbours_of(location: Path) -> dict[Path, Manifest]:
     """The other downloads that may share files with this one."""
-    folders = [folder_of(location), *_folders_sharing(location)]
+    folders = [folder_of(location), *folders_sharing(location)]
     others = (each for folder in folders for each in manifest_locations(folder) if each != location)
     return {each: manifest for each in others if (manifest := read_manifest(each))}
 
@@ -303,51 +226,3 @@ def _loses_default(removal: Removal, others: list[StoredModel]) -> bool:
             weights = (path for path in removal.files if path.suffix not in SIDE_SUFFIXES)
             return any(weights) and real_location(locate.find_location(default)) == real_location(model.location)
     return False
-
-
-def _delete(removal: Removal) -> None:
-    """It writes nothing before it has made room, since the disk may be full."""
-    location = removal.model.location
-    manifest = None if removal.model.is_absent else read_manifest(location)
-    fetched = set(fetched_files(location, manifest).values()) if manifest else set()
-    if removal.unsets_default:
-        save_default(None)
-    for path in removal.files:
-        record = None if path.is_symlink() or path.stat().st_nlink > 1 else record_path(stamp_of(path))
-        path.unlink()
-        if record:
-            with suppress(OSError):
-                record.unlink()
-        if path.parent != folder_of(location) and path.parent.parent.name == "overlays":
-            _remove_folders([path.parent])
-    if manifest:
-        _hand_over(location, fetched & {identity_of(path) for path, why in removal.left.items() if why == SHARED})
-        manifest_path(location).unlink()
-
-
-def _hand_over(location: Path, shared: set[Fetched]) -> None:
-    """A file that we fetched and must leave becomes the other download's, so that it goes with the last of them."""
-    for neighbour, other in _neighbours(location).items():
-        folder, fetched = folder_of(neighbour), fetched_files(neighbour, other)
-        paths = [folder / name for name in other.files if name in fetched or other.fetched is None]
-        if taken := {path.name: own for path in paths if path.exists() and (own := stamp_of(path)[:3]) in shared}:
-            other.fetched = fetched | taken
-            other.write(neighbour, keep_time=True)
-
-
-def _remove_empty(folder: Path, blobs: Path | None) -> None:
-    if blobs is None:
-        _remove_folders([folder])
-    else:
-        inside = [each for each in (folder, *folder.parents) if each.is_relative_to(blobs.parent / "snapshots")]
-        _remove_folders(inside)
-        if not inside[-1].exists():
-            _remove_folders([blobs, blobs.parent])
-
-
-def _remove_folders(folders: Iterable[Path]) -> None:
-    """Those that are empty, except the working directory."""
-    for folder in folders:
-        with suppress(OSError):
-            if not folder.samefile("."):
-                folder.rmdir()

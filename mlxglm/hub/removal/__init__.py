@@ -1,0 +1,1 @@
+"""Deleting a download: only what mlxglm fetched, and only what nothing else needs."""
