@@ -40,7 +40,7 @@ class Launch(NamedTuple):
     def bindings(self) -> list[Value | tuple[int, ...]]:
         """What each buffer holds: an array, or the shape of the one before it."""
         bound: list[Value | tuple[int, ...]] = []
-        for value, name in zip(self.inputs, re.findall(r"(\w+)(?<!_shape) \[\[buffer", self.source), strict=False):
+        for value, name in zip(self.inputs, re.findall(r" (\w+)(?<!_shape) \[\[buffer", self.source), strict=False):
             bound.append(value)
             if f" {name}_shape [[buffer" in self.source:
                 bound.append(tuple(value.shape))
