@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -5,11 +6,17 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and the tests run side by side.
+if hasattr(os, "SCHED_BATCH"):  # Linux would otherwise switch threads at each of the tiny model's millions of wake-ups.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 pytest_plugins = ["tests.left_out", "tests.metal.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No later collection walks all that the tests have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ import socket
 import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,7 @@ SIGN_IN_PAGE = "<html><body>Bienvenue à l'hôtel</body></html>".encode("latin-1
 HTML = {"Content-Type": "text/html; charset=iso-8859-1"}
 
 
+@lru_cache(32)
 def digest_of(name, data):
     if name.endswith(LARGE):
         return hashlib.sha256(data).hexdigest()
