@@ -104,16 +104,19 @@ def answer_of(connection):
 @contextmanager
 def running_server(engine, tokenizer, **options):
     options = ServerOptions(**{"model_name": "demo", "port": 0, **options})
-    stop = threading.Event()
+    started, stop = threading.Event(), threading.Event()
 
     async def serve(listener):
         async with serving(engine, options, listener):
+            started.set()
             await asyncio.to_thread(stop.wait)
 
     with listen(options) as listener:
         thread = threading.Thread(target=lambda: asyncio.run(serve(listener)))
         thread.start()
         try:
+            while not started.wait(0.1):
+                assert thread.is_alive(), "The server failed to start."
             yield Client(listener.getsockname()[1])
         finally:
             stop.set()
