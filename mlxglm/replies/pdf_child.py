@@ -8,7 +8,7 @@ import sys
 import unicodedata
 
 import pypdf
-from pypdf.errors import DependencyError, FileNotDecryptedError, LimitReachedError
+from pypdf.errors import FileNotDecryptedError, LimitReachedError
 
 
 def read_pdf(encoded: str) -> dict[str, str]:
@@ -17,8 +17,8 @@ def read_pdf(encoded: str) -> dict[str, str]:
     damaged = {"problem": "is damaged, or is not a PDF. Download it or save it again."}
     try:
         pages = [page.extract_text().strip() for page in pypdf.PdfReader(io.BytesIO(base64.b64decode(encoded))).pages]
-    except (FileNotDecryptedError, DependencyError):  # AES needs a library that mlxglm does not install.
-        return {"problem": "is encrypted. Open it, and print it to a new PDF without a password."}
+    except FileNotDecryptedError:
+        return {"problem": "needs a password. Open it, and print it to a new PDF without one."}
     except (LimitReachedError, MemoryError):
         return {"problem": "unpacks to more than can be read. Copy its text into a text file."}
     except Exception:  # Damage raises errors of every kind.

@@ -34,11 +34,17 @@ def test_a_browsers_pdf_gives_its_text():
     assert read_file(PDF) == "The office café\nПривет: 1,234.5\n\n[Page 2 has no text that can be read.]\n\nThe end."
 
 
+def test_a_pdf_that_is_locked_only_against_editing_gives_its_text():
+    locked = rewritten(lambda writer: writer.encrypt("", "owner", algorithm="AES-256"))
+    assert read_attachment("a.pdf", locked).text == read_file(PDF)
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
         (lambda: rewritten(lambda writer: [writer.remove_page(i) for i in (2, 0)]), "has no text.*scan"),
-        (lambda: rewritten(lambda writer: writer.encrypt("secret", algorithm="RC4-128")), "is encrypted"),
+        (lambda: rewritten(lambda writer: writer.encrypt("secret", algorithm="RC4-128")), "needs a password"),
+        (lambda: rewritten(lambda writer: writer.encrypt("secret", algorithm="AES-256")), "needs a password"),
         (lambda: PDF.read_bytes()[:2000], "is damaged"),
         (lambda: b"<html>Not found</html>", "is not a PDF"),
         (lambda: b"", "is empty"),
