@@ -27,6 +27,7 @@ from mlxglm.engine.sequence import Sequence
 from mlxglm.errors import MlxglmError, ReadError, StoreError
 from mlxglm.replies.store import GenerationStore
 from mlxglm.server.options import ServerOptions
+from mlxglm.system.files import size_of
 from tests.batch.files import CHAT, begin, request, sampled, short
 from tests.cli.running import started
 from tests.engines import WAIT_SECONDS, engine_of, run, tokenizer
@@ -63,7 +64,8 @@ def unfinished(files):
 
 
 def tokens_kept(files):
-    return [len(log) for reply in unfinished(files) for log in reply.logs]
+    """Looks without the output's lock, so only after the run's first result, by when it has set its journal up."""
+    return [len(log) for reply in unfinished(files) for log in reply.logs] if size_of(files.output) else []
 
 
 def texts_if_uninterrupted(replies):
